@@ -1,0 +1,376 @@
+//! The expansion. In outline:
+//!
+//! ```text
+//! async fn product(&self, id: u64) -> R { BODY }
+//!
+//! async fn product(&self, id: u64) -> R {
+//!     static FAMILY: Family = …;                 // template, TTLs, source line
+//!     let shape = …;                             // how R wraps the cached value
+//!     let call = {
+//!         let parts = (&id, ());
+//!         if let Some(found) = hit(site, &parts, shape) { return found; }
+//!         Call::new(site, …).want(&parts)        // owns the rendered key
+//!     };
+//!     Load::new(call, shape, async move { BODY }).await
+//! }
+//! ```
+
+use proc_macro2::{Group, Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Ident, Type};
+
+use super::Cached;
+use super::options::{NotFound, enabled};
+use crate::function::{Argument, mentions};
+use crate::options::{Ttl, cache_tokens, duration_tokens, respanned};
+
+impl Cached<'_> {
+    pub(super) fn expand(&self) -> TokenStream {
+        let (support, family) = (self.scope.support, self.family());
+        let call = match self.options.each.get() {
+            Some(ids) => self.batch_call(ids),
+            None => self.single_call(),
+        };
+        self.function.rebuild(quote! {
+            use #support::probe::traits::*;
+            #family
+            #call
+        })
+    }
+
+    fn family(&self) -> TokenStream {
+        let (options, support) = (self.options, self.scope.support);
+        let (template, pattern) = (&self.key.literal, self.key.pattern());
+        let dependencies = self.dependencies.iter().map(|name| name.pattern());
+        let function = self.function.signature.ident.to_string();
+        let (shared, version) = (options.shared.is_present(), options.version.get().unwrap_or(&0));
+        let computed = self.ttls().map(|(_, ttl)| matches!(ttl, Some(Ttl::Computed(_))));
+        let times = [
+            ("hot_l1_ttl", options.hot_l1_ttl.get()),
+            ("stale_while_revalidate", options.stale_while_revalidate.get()),
+            ("stale_if_error", options.stale_if_error.get()),
+            ("max_wait", options.max_wait.get()),
+            ("shed_after", options.shed_after.get()),
+            ("load_interval", options.load_rate.get().map(|rate| &rate.0)),
+        ];
+        let times = times.map(|(name, time)| (name, time.copied())).into_iter();
+        let rules = times
+            .chain(self.ttls().map(|(name, ttl)| (name, ttl.and_then(Ttl::fixed))))
+            .filter_map(|(name, time)| {
+                let (name, duration) = (format_ident!("{name}"), duration_tokens(time?.duration));
+                Some(quote!(#name: #duration,))
+            });
+        let max_loads = options.max_loads.get().map(|count| **count).into_iter();
+        quote! {
+            static __FAMILY: #support::Family = #support::Family {
+                template: #template,
+                pattern: #pattern,
+                dependencies: &[#(#dependencies),*],
+                function: #function,
+                file: ::core::file!(),
+                line: ::core::line!(),
+                shared: #shared,
+                version: #version,
+                computed: [#(#computed),*],
+                rules: #support::Rules { #(#rules)* #(max_loads: #max_loads,)* ..#support::Rules::DEFAULT },
+                sites: ::std::sync::OnceLock::new(),
+            };
+            #support::submit!(#support::Registered(&__FAMILY));
+            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()));
+        }
+    }
+
+    fn ttls(&self) -> [(&'static str, Option<&Ttl>); 3] {
+        let options = self.options;
+        [
+            ("l1_ttl", options.l1_ttl.get()),
+            ("l2_ttl", options.l2_ttl.get()),
+            ("null_ttl", options.null_ttl.get()),
+        ]
+    }
+
+    /// `let __parts = (&a, (&b, ()));`
+    fn parts(&self) -> TokenStream {
+        let values =
+            self.key.placeholders.iter().rev().map(|placeholder| self.scope.value(placeholder));
+        let parts = values.fold(quote!(()), |rest, value| quote!((#value, #rest)));
+        let computed = self
+            .scope
+            .computed(self.dependencies.iter().chain([&self.key]).flat_map(|t| &t.placeholders));
+        quote!(#computed let __parts = #parts;)
+    }
+
+    /// Binds what is evaluated once, before `with` hides any argument.
+    fn settings(&self) -> TokenStream {
+        let cache = cache_tokens(self.options.cache.get(), self.scope.support);
+        let when = self.options.when.get().map_or(quote!(true), ToTokens::to_token_stream);
+        let generics = &self.function.signature.generics;
+        let is_generic = |argument: &&Argument| {
+            let (ty, keyword) =
+                (argument.ty.to_token_stream(), Ident::new("impl", Span::call_site()));
+            mentions(&ty, &keyword)
+                || generics.type_params().any(|param| mentions(&ty, &param.ident))
+        };
+        let in_key =
+            self.function.arguments.iter().filter(is_generic).filter(|a| self.is_in_key(&a.name));
+        let generic_parts: Vec<&Ident> = in_key.map(|argument| &argument.name).collect();
+        let generic_parts = match generic_parts[..] {
+            [] => quote!(""),
+            _ => quote!(::core::any::type_name_of_val(&(#(&#generic_parts,)*))),
+        };
+        quote! {
+            let __cache = #cache;
+            let __when: bool = #when;
+            let __generic_parts = #generic_parts;
+        }
+    }
+
+    /// An expression of type `Call`, for values that `shape` describes.
+    fn begin_call(&self, shape: &TokenStream) -> TokenStream {
+        let support = self.scope.support;
+        let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
+            Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
+            Ttl::Fixed(_) => None,
+        });
+        let computed = computed.map(|(name, value)| quote!(#name: #value,));
+        // Spanned so that a missing trait is reported on the user's return type.
+        let output = self.function.output.span();
+        let at_output = |tokens: TokenStream| respanned(&tokens, output);
+        let in_memory = at_output(quote!(__value.in_memory()));
+        let codec = match self.options.codec.get() {
+            _ if self.options.l2_is_off() => quote!(),
+            Some(_) => {
+                let json = at_output(quote!(__value.json()));
+                quote!(.with_codec(#support::if_json!(#json)))
+            }
+            None => {
+                let automatic = at_output(quote!(__value.automatic()));
+                quote!(.with_codec(#automatic))
+            }
+        };
+        quote! {{
+            let __value = #shape.value();
+            let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(#in_memory #codec)));
+            let __rules = #support::Rules { #(#computed)* ..__FAMILY.rules };
+            #support::Call::new(__cache, __site, __rules, __type, __when, __generic_parts)
+        }}
+    }
+
+    fn dependencies(&self) -> TokenStream {
+        let names = self.dependencies.iter().map(|name| self.scope.render(name));
+        quote!(::std::vec![#(#names),*])
+    }
+
+    /// The calls that teach `shape` which values are "nothing", and how long each is kept.
+    fn expiry(&self, shape: &TokenStream) -> TokenStream {
+        let expiry = self.options.expiry.get().map(|expiry| quote!(.expiry(#expiry)));
+        let empty = self
+            .options
+            .has_null_ttl()
+            .then(|| quote!(.empty_is_null((&&&#shape.value()).__is_empty().0)));
+        quote!(#expiry #empty)
+    }
+
+    fn single_call(&self) -> TokenStream {
+        let (options, support, output) = (self.options, self.scope.support, &self.function.output);
+        let shape = quote!(__shape);
+        let probe = quote!((&&&#support::probe::Probe::<#output>::NEW));
+        let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
+        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
+        let sheds = enabled(&options.shed_after).map(|time| quote_spanned!(time.span=> .sheds()));
+        let can_fail =
+            enabled(&options.stale_if_error).map(|time| quote_spanned!(time.span=> .can_fail()));
+        let may_be_nothing = options.not_found.is_given() || options.expiry.is_given();
+        let null_check = options.null_ttl.get().filter(|_| options.has_null_ttl() && !may_be_nothing).map(|ttl| {
+            let span = ttl.fixed().map_or(output.span(), |time| time.span);
+            let require = respanned(&quote!(#support::probe::require_nothing), span);
+            let arguments = quote!(__shape.value(), #probe.__optional(), (&&&__shape.value()).__is_empty().1);
+            let mut arguments = Group::new(proc_macro2::Delimiter::Parenthesis, arguments);
+            arguments.set_span(span);
+            quote!(#require #arguments;)
+        });
+        let mut hit = respanned(&quote!(#support::hit), output.span());
+        let (mut make_missing, mut prepare_missing, mut absence) = (quote!(), quote!(), quote!(()));
+        if let Some(NotFound { pattern, guard, constructor }) = options.not_found.get() {
+            let (guard, new) =
+                (guard.iter(), respanned(&quote!(#support::Missing::new), pattern.span()));
+            hit = quote!(#support::hit_or);
+            // Before `with`, so that the constructor sees the arguments as they were passed.
+            prepare_missing = quote!(let __missing = || #constructor;);
+            make_missing =
+                quote!(, || ::core::option::Option::Some(#support::Fallible::fail(__missing())));
+            absence = quote!(#new(__shape, |__error| ::core::matches!(__error, #pattern #(if #guard)*), __missing()));
+        }
+        let finish = self.finish();
+        quote! {
+            let __shape = #probe.__shape();
+            #null_check
+            let (__call, __absence) = {
+                #settings
+                #prepare_missing
+                let __begin = || #begin;
+                #parts
+                if __when {
+                    if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, __shape #make_missing) {
+                        return __found;
+                    }
+                }
+                let mut __call = __begin();
+                __call.want(&__parts, #dependencies);
+                (__call, #absence)
+            };
+            let __shape = __shape #expiry #sheds #can_fail;
+            #finish
+        }
+    }
+
+    fn finish(&self) -> TokenStream {
+        let support = self.scope.support;
+        let load =
+            |loader: TokenStream| quote!(#support::Load::new(__call, __shape, __absence, #loader));
+        let run = if enabled(&self.options.stale_if_error).is_some() {
+            quote!(__load.or_stale())
+        } else {
+            quote!((&mut __load))
+        };
+        if let Some(revalidates) = enabled(&self.options.stale_while_revalidate) {
+            let (copies, loader) = self.owned_loader();
+            let (load, revalidate) =
+                (load(loader), quote_spanned!(revalidates.span=> .revalidate()));
+            return quote! {
+                #copies
+                let mut __load = #load;
+                let __result = #run.await;
+                __load #revalidate;
+                __result
+            };
+        }
+        let load = load(self.function.body_future(&quote!(), &self.function.body));
+        match enabled(&self.options.stale_if_error) {
+            Some(_) => quote!(#load.or_stale().await),
+            None => quote!(#load.await),
+        }
+    }
+
+    /// A loader that can also run in the background: it owns a copy of all that is borrowed.
+    fn owned_loader(&self) -> (TokenStream, TokenStream) {
+        let (mut copies, mut borrows, mut body) = (quote!(), quote!(), self.function.body.clone());
+        let mut own = |from: &Ident, to: &Ident, ty: TokenStream, mutability: TokenStream| {
+            copies.extend(quote_spanned!(from.span()=> let #to = <#ty as ::std::borrow::ToOwned>::to_owned(#from);));
+            borrows
+                .extend(quote!(let #mutability #to = ::core::borrow::Borrow::<#ty>::borrow(&#to);));
+        };
+        for Argument { name, ty, is_mut, .. } in
+            self.function.arguments.iter().filter(|a| a.is_whole)
+        {
+            if let Some(referent) = referent(ty).filter(|_| mentions(&body, name)) {
+                own(
+                    name,
+                    name,
+                    referent.to_token_stream(),
+                    if *is_mut { quote!(mut) } else { quote!() },
+                );
+            }
+        }
+        if let Some(receiver) = self.function.receiver() {
+            let (from, to) =
+                (Ident::from(receiver.self_token), Ident::new("__this", receiver.self_token.span));
+            let ty = match &receiver.kind {
+                syn::ReceiverKind::Reference(..) => Some(quote!(Self)),
+                syn::ReceiverKind::Typed(_, ty) => referent(ty).map(ToTokens::to_token_stream),
+                _ => None,
+            };
+            if let Some(ty) = ty.filter(|_| mentions(&body, &from)) {
+                own(&from, &to, ty, quote!());
+                body = rename_self(body, &to);
+            }
+        }
+        (copies, self.function.body_future(&borrows, &body))
+    }
+
+    fn batch_call(&self, ids: &Ident) -> TokenStream {
+        let (support, output) = (self.scope.support, &self.function.output);
+        let Ok(Argument { name: ids, ty, is_mut, .. }) = self.scope.argument(ids, "each") else {
+            return quote!();
+        };
+        let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
+        let shape = quote!(__shape);
+        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
+        let sheds = enabled(&self.options.shed_after)
+            .map(|time| quote_spanned!(time.span=> .sheds()))
+            .into_iter();
+        let mutability = is_mut.then(|| quote!(mut));
+        let (moved, narrowed) = match referent(ty) {
+            Some(referent) => (
+                quote!(let __missing: <#referent as ::std::borrow::ToOwned>::Owned = __batch.missing();),
+                quote!(let #mutability #ids: #ty = ::core::borrow::Borrow::borrow(&__missing);),
+            ),
+            None => (
+                quote!(let __missing: #ty = __batch.missing();),
+                quote!(let #mutability #ids = __missing;),
+            ),
+        };
+        // The signature's `mut` now belongs to a variable that the body never sees.
+        let keep_mut = is_mut.then(|| quote!(let _ = &mut #ids;));
+        let new = respanned(&quote!(#support::Batch::new), output.span());
+        let loader = self.function.body_future(&narrowed, &self.function.body);
+        quote! {
+            #keep_mut
+            let mut __batch = #new((&&#support::probe::Probe::<#output>::NEW).__outcome());
+            let __shape = __batch.element;
+            __batch.element = __shape #expiry;
+            #(__batch #sheds;)*
+            let __call = {
+                #settings
+                let __begin = || #begin;
+                let mut __call = ::core::option::Option::None;
+                for __id in #ids.iter() {
+                    let #ids = __id;
+                    #parts
+                    if __batch.misses(__id, __cache, __site, &__parts, __when) {
+                        __call.get_or_insert_with(&__begin).want(&__parts, #dependencies);
+                    }
+                }
+                __call
+            };
+            if let ::core::option::Option::Some(__found) = __batch.acquire(__call).await {
+                return __found;
+            }
+            #moved
+            __batch.load(#loader).await
+        }
+    }
+}
+
+/// The `T` of `&T`, unless the reference is `'static` and so as good as owned.
+fn referent(ty: &Type) -> Option<&Type> {
+    match ty {
+        Type::Group(group) => referent(&group.elem),
+        Type::Reference(reference)
+            if reference.lifetime.as_ref().is_none_or(|l| l.ident != "static") =>
+        {
+            Some(&reference.elem)
+        }
+        _ => None,
+    }
+}
+
+/// Replaces the value `self`, and leaves the path `self::` alone.
+fn rename_self(tokens: TokenStream, name: &Ident) -> TokenStream {
+    let mut tokens = tokens.into_iter().peekable();
+    let next = || {
+        let token = tokens.next()?;
+        let starts_path = matches!(tokens.peek(), Some(TokenTree::Punct(p)) if p.as_char() == ':');
+        Some(match token {
+            TokenTree::Ident(ident) if ident == "self" && !starts_path => name.clone().into(),
+            TokenTree::Group(group) => {
+                let mut renamed = Group::new(group.delimiter(), rename_self(group.stream(), name));
+                renamed.set_span(group.span());
+                renamed.into()
+            }
+            other => other,
+        })
+    };
+    std::iter::from_fn(next).collect()
+}

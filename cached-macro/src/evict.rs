@@ -1,0 +1,242 @@
+//! `#[cache_evict]`. In outline:
+//!
+//! ```text
+//! async fn save(&self, product: &Product) -> R { BODY }
+//!
+//! async fn save(&self, product: &Product) -> R {
+//!     let mut evict = Evict::new(…);             // invalidates when dropped
+//!     evict.add(keys of the arguments);
+//!     let result = evict.run(async move { BODY }).await?;
+//!     evict.add(keys of the result);
+//!     evict.finish().await;
+//!     Ok(result)
+//! }
+//! ```
+
+use std::time::Duration;
+
+use darling::error::Accumulator;
+use darling::{Error, FromMeta};
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote};
+use syn::{Ident, LitStr, Path};
+
+use crate::function::Function;
+use crate::options::{
+    Computed, Expression, Lenient, List, Time, cache_tokens, duration_tokens, support_path,
+};
+use crate::scope::Scope;
+use crate::template::{Placeholder, Template};
+
+const AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+#[derive(FromMeta)]
+struct Options {
+    #[darling(multiple)]
+    key: Vec<LitStr>,
+    #[darling(multiple)]
+    prefix: Vec<LitStr>,
+    each: Lenient<Ident>,
+    with: Lenient<List<Computed>>,
+    again_after: Lenient<Time>,
+    cache: Lenient<Expression>,
+    #[darling(rename = "crate")]
+    runtime: Lenient<Path>,
+}
+
+struct Target {
+    template: Template,
+    is_prefix: bool,
+}
+
+struct Evict<'a> {
+    options: &'a Options,
+    scope: Scope<'a>,
+    result: &'a Ident,
+    targets: Vec<Target>,
+}
+
+pub fn expand(options: TokenStream, item: TokenStream) -> darling::Result<TokenStream> {
+    let mut errors = Error::accumulator();
+    let function = errors.handle(Function::parse(item, "cache_evict"));
+    let (Some(function), Some(options)) =
+        (&function, &crate::options::parse::<Options>(options, &mut errors))
+    else {
+        return errors.finish_with(TokenStream::new());
+    };
+    let (support, result) =
+        (support_path(options.runtime.get()), Ident::new("result", Span::call_site()));
+    let templates = options
+        .key
+        .iter()
+        .map(|key| (key, false))
+        .chain(options.prefix.iter().map(|prefix| (prefix, true)));
+    let evict = Evict {
+        options,
+        scope: Scope {
+            function,
+            with: options.with.items(),
+            result: Some(&result),
+            support: &support,
+        },
+        result: &result,
+        targets: templates
+            .map(|(text, is_prefix)| Target {
+                template: Template::parse(text, &mut errors),
+                is_prefix,
+            })
+            .collect(),
+    };
+    evict.check(&mut errors);
+    errors.finish()?;
+    Ok(evict.expand())
+}
+
+impl Evict<'_> {
+    fn check(&self, errors: &mut Accumulator) {
+        let Options { each, with, again_after, cache, runtime, .. } = self.options;
+        errors.extend(
+            [each.error(), with.error(), again_after.error(), cache.error(), runtime.error()]
+                .into_iter()
+                .flatten(),
+        );
+        if self.targets.is_empty() {
+            errors.push(Error::custom(
+                "name what to invalidate, with `key = \"product:<id>\"` or `prefix = \"product:\"`",
+            ));
+        }
+        self.targets.iter().for_each(|target| _ = self.scope.check(&target.template, errors));
+        for computed in with.items().iter().filter(|c| {
+            self.has_result() && crate::function::mentions(&c.value.to_token_stream(), self.result)
+        }) {
+            let message = "`with` is evaluated before the body, so it cannot use `result`; name a field, as in `<result.id>`";
+            errors.push(Error::custom(message).with_span(&computed.value));
+        }
+        let Some(each) = each.get() else { return };
+        let is_known = (each == self.result && self.has_result())
+            || errors.handle(self.scope.argument(each, "each")).is_some();
+        if is_known
+            && !self
+                .targets
+                .iter()
+                .any(|target| self.is_per_element(target) || target.template.is_broken)
+        {
+            errors.push(
+                Error::custom(format!("no template uses the elements; put `<{each}>` in one"))
+                    .with_span(each),
+            );
+        }
+        for target in self.targets.iter().filter(|target| {
+            self.is_per_element(target) && self.is_late(target) && each != self.result
+        }) {
+            errors.push(target.template.error("a template cannot name both `result` and the elements of an argument; write `each = result`"));
+        }
+    }
+
+    /// False if an argument hides the name.
+    fn has_result(&self) -> bool {
+        !self.scope.function.arguments.iter().any(|argument| argument.name == *self.result)
+    }
+
+    fn names_result(&self, placeholder: &Placeholder) -> bool {
+        self.has_result() && placeholder.root == *self.result
+    }
+
+    fn is_late(&self, target: &Target) -> bool {
+        target.template.placeholders.iter().any(|placeholder| self.names_result(placeholder))
+    }
+
+    fn is_per_element(&self, target: &Target) -> bool {
+        self.options.each.get().is_some_and(|each| self.scope.reaches(&target.template, each))
+    }
+
+    fn expand(&self) -> TokenStream {
+        let Scope { function, support, .. } = self.scope;
+        let (output, result) = (&function.output, self.result);
+        let cache = cache_tokens(self.options.cache.get(), support);
+        let again_after = duration_tokens(
+            self.options.again_after.get().map_or(AGAIN_AFTER, |time| time.duration),
+        );
+        let registrations = self.targets.iter().map(|Target { template, is_prefix }| {
+            let (literal, pattern) = (&template.literal, template.pattern());
+            quote!(#support::submit!(#support::Evicts {
+                template: #literal, pattern: #pattern, is_prefix: #is_prefix, file: ::core::file!(), line: ::core::line!(),
+            });)
+        });
+        let (late, early): (Vec<&Target>, Vec<&Target>) =
+            self.targets.iter().partition(|target| self.is_late(target));
+        let add_early = self.add(&early, |target| self.scope.render(&target.template));
+        // The body may consume the arguments, so their parts are rendered before it runs.
+        let saved: Vec<&Placeholder> = late
+            .iter()
+            .flat_map(|t| &t.template.placeholders)
+            .filter(|p| !self.names_result(p))
+            .collect();
+        let save = saved.iter().map(|placeholder| {
+            let (computed, value) =
+                (self.scope.computed([*placeholder]), self.scope.value(placeholder));
+            quote!({ #computed #support::KeyBuilder::default().part(#value).finish() })
+        });
+        let add_late = self.add(&late, |target| {
+            target.template.render(support, |placeholder| {
+                match saved.iter().position(|p| std::ptr::eq(*p, placeholder)) {
+                    Some(at) => quote!(.text(__saved[#at].as_str())),
+                    None => {
+                        let value = self.scope.value(placeholder);
+                        quote!(.part(#value))
+                    }
+                }
+            })
+        });
+        let (save, add_late) = match (late.len(), saved.len()) {
+            (0, _) => (quote!(), quote!()),
+            (_, 0) => (quote!(), quote!({ let #result = &__ok; #add_late })),
+            _ => (quote!(let __saved = [#(#save),*];), quote!({ let #result = &__ok; #add_late })),
+        };
+        let body = function.body_future(&quote!(), &function.body);
+        function.rebuild(quote! {
+            use #support::probe::traits::*;
+            #(#registrations)*
+            let __outcome = (&&#support::probe::Probe::<#output>::NEW).__outcome();
+            let mut __evict = #support::Evict::new(#cache, #again_after);
+            #add_early
+            #save
+            // An error is returned at once: held across an await, it could cost the future its `Send`.
+            let __ok = match (__outcome.split)(__evict.run(#body).await) {
+                ::core::result::Result::Ok(__ok) => __ok,
+                ::core::result::Result::Err(__error) => return __error,
+            };
+            #add_late
+            __evict.finish().await;
+            (__outcome.wrap)(__ok)
+        })
+    }
+
+    /// The statements that render `targets` and hand them over.
+    fn add(&self, targets: &[&Target], render: impl Fn(&Target) -> TokenStream) -> TokenStream {
+        let push = |target: &&Target| {
+            let early = target.template.placeholders.iter().filter(|_| !self.is_late(target));
+            let (computed, key) = (self.scope.computed(early), render(target));
+            let list = if target.is_prefix { quote!(__names.1) } else { quote!(__names.0) };
+            match self
+                .options
+                .each
+                .get()
+                .and_then(|each| self.scope.variable(each))
+                .filter(|_| self.is_per_element(target))
+            {
+                Some(each) => quote!(for #each in #each.iter() { #computed #list.push(#key); }),
+                None => quote!({ #computed #list.push(#key); }),
+            }
+        };
+        let pushes = targets.iter().map(push);
+        if targets.is_empty() {
+            return quote!();
+        }
+        quote!({
+            let mut __names = (::std::vec::Vec::new(), ::std::vec::Vec::new());
+            #(#pushes)*
+            __evict.add(__names.0, __names.1);
+        })
+    }
+}

@@ -1,0 +1,205 @@
+//! Setting up a cache.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::background::Background;
+use super::{Cache, Handle};
+use crate::family::{find_clash, warn_of_near_misses};
+use crate::invalidate::{Invalidator, Supervisor};
+use crate::local::Local;
+use crate::read::Core;
+use crate::store::{Link, MemoryStore, RedisStore, Store, Tls};
+
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_600);
+
+/// A mistake that [`CacheBuilder::build`] has found. An outage is never one.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BuildError {
+    /// The URL, the credentials, the permissions or TLS. The text shows no password.
+    #[error("cannot use Redis: {0}")]
+    Redis(String),
+    /// Two functions have one key template, and not both say `shared`.
+    #[error("{0}")]
+    ClashingTemplates(String),
+    /// A setting is out of range.
+    #[error("{0}")]
+    Setting(String),
+}
+
+/// The message itself, since `main` and `unwrap` print an error this way.
+impl fmt::Debug for BuildError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[derive(Clone)]
+enum Level2 {
+    Embedded,
+    Memory(MemoryStore),
+    Redis(String),
+}
+
+/// The settings of a [`Cache`]. Made by [`Cache::builder`].
+#[derive(Clone)]
+#[must_use]
+pub struct CacheBuilder {
+    l2: Level2,
+    tls: Tls,
+    client_tracking: bool,
+    namespace: String,
+    l1_capacity: u64,
+    l1_max_entry: u64,
+    timeout: Duration,
+    jitter: f64,
+    max_reloads: usize,
+}
+
+impl Default for CacheBuilder {
+    fn default() -> Self {
+        Self {
+            l2: Level2::Embedded,
+            tls: Tls::default(),
+            client_tracking: false,
+            namespace: String::new(),
+            l1_capacity: 64 << 20,
+            l1_max_entry: 1 << 20,
+            timeout: Duration::from_millis(200),
+            jitter: 0.1,
+            max_reloads: 16,
+        }
+    }
+}
+
+impl CacheBuilder {
+    /// Uses Redis or Valkey as L2.
+    ///
+    /// | Deployment | URL |
+    /// |---|---|
+    /// | One server | `redis://user:password@host:6379/0` |
+    /// | Cluster | `redis-cluster://host:6379?node=other:6379` |
+    /// | Sentinel | `redis-sentinel://host:26379?sentinelServiceName=name&node=other:26379` |
+    /// | TLS | `rediss` in place of `redis` |
+    pub fn redis(self, url: impl Into<String>) -> Self {
+        Self { l2: Level2::Redis(url.into()), ..self }
+    }
+
+    /// Uses `store` as L2. With neither this nor [`redis`](Self::redis), the cache gets a store
+    /// of its own, a quarter the size of L1.
+    pub fn store(self, store: MemoryStore) -> Self {
+        Self { l2: Level2::Memory(store), ..self }
+    }
+
+    /// Puts `namespace` and a colon before every key in L2. Caches hear each other's
+    /// invalidations only within one namespace. Default: none.
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    /// The bytes that L1 may take, its own bookkeeping included. Default: 64 MiB.
+    pub fn l1_capacity(self, bytes: u64) -> Self {
+        Self { l1_capacity: bytes, ..self }
+    }
+
+    /// A larger entry is kept in L2 only. Default: 1 MiB.
+    pub fn l1_max_entry(self, bytes: u64) -> Self {
+        Self { l1_max_entry: bytes, ..self }
+    }
+
+    /// How long a call waits for L2 before it goes to its loader. Default: 200 ms.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Shortens each TTL by a random part of up to this fraction, so that entries loaded
+    /// together do not expire together. Default: 0.1.
+    pub fn jitter(self, fraction: f64) -> Self {
+        Self { jitter: fraction, ..self }
+    }
+
+    /// How many `stale_while_revalidate` reloads may run at once. Default: 16.
+    pub fn max_reloads(self, count: usize) -> Self {
+        Self { max_reloads: count, ..self }
+    }
+
+    /// Also drops an L1 entry when any client writes or deletes its key, or flushes the
+    /// database, through Redis's `CLIENT TRACKING`. Default: off.
+    ///
+    /// Redis reports the cache's own fills too, so a value enters L1 on its second call.
+    pub fn client_tracking(self, enabled: bool) -> Self {
+        Self { client_tracking: enabled, ..self }
+    }
+
+    /// Trusts these CA certificates, in PEM form, in place of the system's.
+    #[cfg(feature = "tls")]
+    pub fn tls_ca(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { tls: Tls::Authority(pem.into()), ..self }
+    }
+
+    /// Uses this rustls configuration, as for a client certificate.
+    #[cfg(feature = "tls")]
+    pub fn tls_config(self, config: rustls::ClientConfig) -> Self {
+        Self { tls: Tls::Custom(config.into()), ..self }
+    }
+
+    /// Connects, tries each command that the cache needs, and starts its tasks on the current
+    /// tokio runtime. If Redis is away, the cache starts without it and connects later.
+    ///
+    /// # Errors
+    /// On a mistake: see [`BuildError`].
+    pub async fn build(self) -> Result<Cache, BuildError> {
+        let store: Box<dyn Store> = match &self.l2 {
+            Level2::Embedded => Box::new(MemoryStore::with_capacity(self.l1_capacity / 4)),
+            Level2::Memory(store) => Box::new(store.clone()),
+            Level2::Redis(url) => {
+                let store = RedisStore::new(url, &self.tls, self.client_tracking);
+                Box::new(store.map_err(|error| BuildError::Redis(error.detail))?)
+            }
+        };
+        self.build_on(store).await
+    }
+
+    pub(crate) async fn build_on(self, store: Box<dyn Store>) -> Result<Cache, BuildError> {
+        self.check()?;
+        let namespace = self.namespace.trim_end_matches(':');
+        let prefix = if namespace.is_empty() { String::new() } else { format!("{namespace}:") };
+        let local = Arc::new(Local::new(self.l1_capacity, self.l1_max_entry));
+        let invalidator = Arc::new(Invalidator::new(local.clone(), Link::new(self.timeout)));
+        let supervisor = Supervisor::new(store, prefix, invalidator.clone());
+        let connection =
+            supervisor.start().await.map_err(|error| BuildError::Redis(error.detail))?;
+        let core = Arc::new(Core::new(invalidator, self.jitter, self.max_reloads));
+        let background = Background::start(core, supervisor, connection, namespace);
+        Ok(Cache(Arc::new(Handle { index: local.index.clone(), background })))
+    }
+
+    fn check(&self) -> Result<(), BuildError> {
+        if !(0.0..1.0).contains(&self.jitter) {
+            let message = format!(
+                "`jitter` must be at least 0 and below 1, such as 0.1; it is {}",
+                self.jitter
+            );
+            return Err(BuildError::Setting(message));
+        }
+        if self.timeout.is_zero() || self.timeout > LONGEST_TIMEOUT {
+            let message = format!(
+                "`timeout` must be above zero and an hour at most; it is {:?}",
+                self.timeout
+            );
+            return Err(BuildError::Setting(message));
+        }
+        static NEAR_MISSES: std::sync::Once = std::sync::Once::new();
+        NEAR_MISSES.call_once(warn_of_near_misses);
+        find_clash().map_or(Ok(()), |clash| Err(BuildError::ClashingTemplates(clash)))
+    }
+}
+
+/// Leaves out the URL, which may hold a password.
+impl fmt::Debug for CacheBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CacheBuilder").field("namespace", &self.namespace).finish_non_exhaustive()
+    }
+}

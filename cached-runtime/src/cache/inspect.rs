@@ -1,0 +1,112 @@
+//! What operators can ask about single keys.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Cache;
+use crate::entry::{Body, MAGIC, Token};
+use crate::invalidate::marker_of;
+use crate::key::{Key, parts_of};
+use crate::store::{Line, Op, Reply};
+
+/// One of [`Cache::hot_keys`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct HotKey {
+    /// The rendered key.
+    pub key: String,
+    /// The template that it came from.
+    pub template: &'static str,
+    /// The text of each placeholder, unescaped. A part over 128 bytes shows only its hash.
+    pub parts: Vec<String>,
+    /// Its share of the recent L1 hits, from 0 to 1, estimated from a sample.
+    pub share: f64,
+}
+
+/// Where one key is, and for how long. It never shows the value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// How long this instance's L1 will keep it, if it has it.
+    pub l1: Option<Duration>,
+    /// What L2 holds.
+    pub l2: L2State,
+    /// Whether this instance has invalidated it, and L2 has yet to confirm that.
+    pub invalidation_queued: bool,
+}
+
+/// What L2 holds under a key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum L2State {
+    /// L2 did not answer.
+    Unavailable,
+    /// Nothing.
+    Absent,
+    /// A string that this library did not write.
+    Foreign,
+    /// A lease with no value that this release can read: a load is running, or has just ended.
+    NoValue,
+    /// An entry.
+    #[non_exhaustive]
+    Entry {
+        /// How long it stays fresh. Zero if it is stale.
+        fresh_for: Duration,
+        /// Its size in L2.
+        bytes: usize,
+        /// Whether it remembers "nothing".
+        is_null: bool,
+        /// The names that it was built from.
+        dependencies: Vec<String>,
+        /// Whether one of those has been invalidated since, which makes it a miss.
+        is_outdated: bool,
+    },
+}
+
+impl Cache {
+    /// The `count` keys with the most L1 hits lately, hottest first.
+    pub fn hot_keys(&self, count: usize) -> Vec<HotKey> {
+        let mut directory = self.core().local.lock();
+        directory.read_samples(0);
+        let describe = |(heat, share): (crate::local::Heat, f64)| HotKey {
+            parts: parts_of(&heat.name, &heat.site.texts).unwrap_or_default(),
+            key: heat.name.to_string(),
+            template: heat.site.family.template,
+            share,
+        };
+        directory.hot.top(count).into_iter().map(describe).collect()
+    }
+
+    /// Says where `key` is and for how long. It changes nothing, and counts as no hit.
+    pub async fn inspect(&self, key: impl Into<Key>) -> Inspection {
+        let (core, key) = (self.running_core(), key.into());
+        let l1 = core.local.lock().time_left(&key.0);
+        let invalidation_queued = core.invalidator.pending(&key.0).is_some();
+        let l2 = async { l2_state(&*core.invalidator.link.line()?, key).await }.await;
+        Inspection { l1, l2: l2.unwrap_or(L2State::Unavailable), invalidation_queued }
+    }
+}
+
+async fn l2_state(line: &Line, key: Key) -> Option<L2State> {
+    let entry = match line.run([Op::Get(key.0)].into()).await.ok()?.pop()? {
+        Reply::Found(entry) if entry.starts_with(&MAGIC) => entry,
+        Reply::Found(_) => return Some(L2State::Foreign),
+        Reply::Absent => return Some(L2State::Absent),
+        _ => return None,
+    };
+    let Some(body) = Body::read(&entry, None) else { return Some(L2State::NoValue) };
+    let markers = line
+        .run(body.dependencies.iter().map(|(name, _)| Op::Get(marker_of(name))).collect())
+        .await
+        .ok()?;
+    let holds = |(reply, (_, token)): (&Reply, &(_, Token))| matches!(reply, Reply::Found(m) if Token::read(m) == Some(*token));
+    Some(L2State::Entry {
+        fresh_for: Duration::from_millis(body.fresh_until.saturating_sub(line.now())),
+        bytes: entry.len(),
+        is_null: body.is_null,
+        is_outdated: !markers.iter().zip(&body.dependencies).all(holds),
+        dependencies: body.dependencies.iter().map(|(name, _)| name.to_string()).collect(),
+    })
+}

@@ -1,0 +1,161 @@
+//! The handle that users hold.
+
+mod ambient;
+mod background;
+mod builder;
+mod inspect;
+#[cfg(feature = "known-keys")]
+mod known_keys;
+mod warm_up;
+mod write_scope;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub use ambient::AlreadyInstalled;
+pub(crate) use ambient::with_ambient;
+pub use background::Undelivered;
+pub use builder::{BuildError, CacheBuilder};
+pub use inspect::{HotKey, Inspection, L2State};
+#[cfg(feature = "known-keys")]
+pub use known_keys::{KnownId, KnownKeys, KnownKeysError};
+pub use warm_up::{WarmUp, WarmUpReport};
+pub(crate) use write_scope::WriteScope;
+pub use write_scope::write_scope;
+
+use crate::invalidate::{Receipt, Targets};
+use crate::key::Key;
+use crate::local::Index;
+use crate::read::{Core, Mode};
+use crate::stats::Stats;
+use background::Background;
+
+/// One instance of the two-level cache. Clones are cheap, and are the same instance.
+///
+/// Its background tasks end when the last clone is dropped, after a last attempt to deliver
+/// what is queued.
+#[derive(Clone)]
+pub struct Cache(Arc<Handle>);
+
+struct Handle {
+    /// A short cut for hits.
+    index: Arc<Index>,
+    background: Arc<Background>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.background.stop();
+    }
+}
+
+/// What has become of an invalidation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Invalidation {
+    /// L2 has deleted the entries and sent the notice.
+    Done,
+    /// L2 is away. This instance already sees the change; the others do once L2 is back.
+    Queued,
+    /// It waits for the enclosing [`write_scope`] to end.
+    Deferred,
+}
+
+impl Cache {
+    /// Starts with the defaults: an embedded L2 and 64 MiB of L1.
+    pub fn builder() -> CacheBuilder {
+        CacheBuilder::default()
+    }
+
+    /// Drops the entry with this key, and every entry that depends on it, on all instances.
+    ///
+    /// Once this returns, no later call on this instance sees an older value, and no load that
+    /// began before it can store one. Dropping the future does not stop it once it is polled.
+    pub async fn invalidate(&self, key: impl Into<Key>) -> Invalidation {
+        self.invalidate_many([key]).await
+    }
+
+    /// Like [`invalidate`](Self::invalidate), in as few round trips as possible.
+    ///
+    /// More than 100,000 undelivered keys become one invalidation of the whole namespace.
+    pub fn invalidate_many<K: Into<Key>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+    ) -> impl Future<Output = Invalidation> + Send {
+        let keys = keys.into_iter().map(|key| key.into().0).collect();
+        self.invalidate_targets(Targets { keys, prefixes: Vec::new() })
+    }
+
+    /// Invalidates every name that starts with `prefix`, taken as plain text.
+    ///
+    /// It scans all of Redis and of each L1. For anything frequent, give the entries a common
+    /// name with `depends_on` and invalidate that.
+    pub async fn invalidate_prefix(&self, prefix: impl Into<Key>) -> Invalidation {
+        self.invalidate_targets(Targets { keys: Vec::new(), prefixes: vec![prefix.into().0] }).await
+    }
+
+    async fn invalidate_targets(&self, targets: Targets) -> Invalidation {
+        if let Some(scope) = WriteScope::enclosing() {
+            scope.defer(self, targets, None);
+            return Invalidation::Deferred;
+        }
+        if self.core().invalidator.confirmed(self.submit(&targets)).await {
+            Invalidation::Done
+        } else {
+            Invalidation::Queued
+        }
+    }
+
+    /// The figures of each template, and the state of L2.
+    pub fn stats(&self) -> Stats {
+        self.0.background.stats()
+    }
+
+    /// Which levels are in use.
+    pub fn mode(&self) -> Mode {
+        self.core().mode()
+    }
+
+    /// Switches levels off and on, on this instance. Nothing that was invalidated while a level
+    /// was off is served when it is on again.
+    pub fn set_mode(&self, mode: Mode) {
+        self.core().set_mode(mode);
+    }
+
+    /// Delivers the invalidations that are queued, and the repeats that `again_after` still
+    /// owes. Call it before the process exits. It takes five seconds at most.
+    ///
+    /// # Errors
+    /// Lists what L2 has not confirmed by then. The cache goes on working, and trying.
+    pub async fn shutdown(&self) -> Result<(), Undelivered> {
+        self.0.background.ensure_running();
+        self.0.background.flush().await
+    }
+
+    fn submit(&self, targets: &Targets) -> Receipt {
+        self.running_core().invalidator.submit(targets)
+    }
+
+    fn core(&self) -> &Arc<Core> {
+        &self.0.background.core
+    }
+
+    /// The core, with its tasks restarted if their runtime has gone.
+    pub(crate) fn running_core(&self) -> &Arc<Core> {
+        self.0.background.ensure_running();
+        self.core()
+    }
+
+    #[inline]
+    pub(crate) fn index(&self) -> &Index {
+        &self.0.index
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("mode", &self.mode()).finish_non_exhaustive()
+    }
+}

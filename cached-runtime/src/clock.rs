@@ -1,0 +1,51 @@
+//! Deadlines that are cheap to check and still follow tokio's paused clock.
+
+use std::time::Duration;
+
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::time::Instant;
+
+/// More than the coarse clock lags on any supported system (Windows: 16 ms).
+const COARSE_LAG: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    /// Until the coarse clock shows this, the deadline is surely ahead.
+    surely_ahead: u64,
+    pub exact: Instant,
+}
+
+impl Deadline {
+    pub fn after(ttl: Duration) -> Self {
+        let coarse = coarsetime::Instant::now_without_cache_update();
+        let surely_ahead = match ttl.checked_sub(COARSE_LAG) {
+            Some(safe) if !clock_can_pause() => coarse.saturating_add(safe.into()).as_ticks(),
+            _ => 0,
+        };
+        Self { surely_ahead, exact: Instant::now() + ttl }
+    }
+
+    #[inline]
+    pub fn is_ahead(&self) -> bool {
+        coarsetime::Instant::now_without_cache_update().as_ticks() < self.surely_ahead
+            || Instant::now() < self.exact
+    }
+}
+
+/// Only a current-thread runtime built with tokio's `test-util` feature can pause.
+fn clock_can_pause() -> bool {
+    #[allow(dead_code, reason = "tokio's own shadows it under `test-util`")]
+    fn pause() {}
+    let has_test_util = {
+        #[allow(unused_imports, reason = "it brings `pause` only under `test-util`")]
+        use tokio::time::*;
+        std::any::type_name_of_val(&pause).starts_with("tokio")
+    };
+    has_test_util
+        && Handle::try_current().is_ok_and(|rt| rt.runtime_flavor() == RuntimeFlavor::CurrentThread)
+}
+
+/// Whole milliseconds, the unit of every time in the store.
+pub(crate) fn millis(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}

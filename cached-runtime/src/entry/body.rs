@@ -1,0 +1,86 @@
+//! What a fill writes after the header.
+
+use bytes::{Buf, BufMut, Bytes};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{HEAD_LEN, Header, Payload, Token, header};
+use crate::key::Name;
+
+const FORMAT_VERSION: u8 = 1;
+
+/// A value with more is not stored.
+pub(crate) const MAX_DEPENDENCIES: usize = 10_000;
+
+const IS_NULL: u8 = 1;
+const IS_COMPRESSED: u8 = 2;
+
+/// A name that an entry was built from, and the token that its marker had then.
+pub(crate) type Dependency = (Name, Token);
+
+pub(crate) struct Body {
+    /// In milliseconds on the store's clock.
+    pub fresh_until: u64,
+    /// Whether the value means "nothing", as `None` or an empty list does.
+    pub is_null: bool,
+    pub dependencies: Vec<Dependency>,
+    pub payload: Payload,
+}
+
+/// The seed of an entry's checksum. An entry read for another family or key fails it.
+pub(crate) fn seal_for(family: u64, key: &str, kinds: u64) -> u64 {
+    xxh3_64_with_seed(key.as_bytes(), family ^ kinds)
+}
+
+impl Body {
+    /// The whole entry, with no lease.
+    pub fn write(&self, token: Token, seal: u64) -> Bytes {
+        let names: usize = self.dependencies.iter().map(|(name, _)| 20 + name.len()).sum();
+        let mut out = Vec::with_capacity(HEAD_LEN + 20 + names + self.payload.bytes.len());
+        out.put_slice(&Header::unleased(token).to_bytes());
+        out.put_u8(FORMAT_VERSION);
+        out.put_u64(0);
+        out.put_u64(self.fresh_until);
+        out.put_u8(self.payload.format);
+        out.put_u8(
+            (IS_NULL * u8::from(self.is_null))
+                | (IS_COMPRESSED * u8::from(self.payload.compressed)),
+        );
+        out.put_u64(self.payload.digest);
+        out.put_u16(self.dependencies.len() as u16);
+        for (name, token) in &self.dependencies {
+            out.put_u128(token.0);
+            out.put_u32(name.len() as u32);
+            out.put_slice(name.as_bytes());
+        }
+        out.put_slice(&self.payload.bytes);
+        let checksum = xxh3_64_with_seed(&out[HEAD_LEN..], seal);
+        out[HEAD_LEN - 8..HEAD_LEN].copy_from_slice(&checksum.to_be_bytes());
+        out.into()
+    }
+
+    /// Whether anything follows the header, readable or not.
+    pub fn is_in(entry: &[u8]) -> bool {
+        entry.len() > header::LEN
+    }
+
+    /// Reads an entry of this format. With no `seal`, its checksum is not checked.
+    pub fn read(entry: &Bytes, seal: Option<u64>) -> Option<Self> {
+        let mut rest = entry.get(header::LEN..)?.strip_prefix(&[FORMAT_VERSION])?;
+        let checksum = rest.try_get_u64().ok()?;
+        if seal.is_some_and(|seal| xxh3_64_with_seed(rest, seal) != checksum) {
+            return None;
+        }
+        let mut fixed = rest.split_off(..20)?;
+        let (fresh_until, format, flags) = (fixed.get_u64(), fixed.get_u8(), fixed.get_u8());
+        let (digest, count) = (fixed.get_u64(), fixed.get_u16());
+        let mut dependency = || {
+            let token = Token(rest.try_get_u128().ok()?);
+            let len = rest.try_get_u32().ok()? as usize;
+            Some((str::from_utf8(rest.split_off(..len)?).ok()?.into(), token))
+        };
+        let dependencies = (0..count).map(|_| dependency()).collect::<Option<_>>()?;
+        let compressed = flags & IS_COMPRESSED != 0;
+        let payload = Payload { format, compressed, digest, bytes: entry.slice_ref(rest) };
+        Some(Self { fresh_until, is_null: flags & IS_NULL != 0, dependencies, payload })
+    }
+}

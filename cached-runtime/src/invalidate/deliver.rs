@@ -1,0 +1,93 @@
+//! Carries the journal to the store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::journal::{Journal, Lane};
+use super::{Invalidator, marker_of};
+use crate::entry::MARKER_SUFFIX;
+use crate::key::Name;
+use crate::store::{Answered, Cursor, Line, Unavailable};
+
+/// Names in one script, which Redis runs in about a millisecond.
+const BATCH: usize = 256;
+const RETRY_AFTER: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Keys,
+    Prefixes,
+}
+
+impl Kind {
+    fn lane(self, journal: &mut Journal) -> &mut Lane {
+        match self {
+            Self::Keys => &mut journal.keys,
+            Self::Prefixes => &mut journal.prefixes,
+        }
+    }
+}
+
+impl Invalidator {
+    /// Delivers one lane for as long as `line` lasts.
+    pub(super) async fn deliver(self: Arc<Self>, line: Arc<Line>, kind: Kind) {
+        loop {
+            while !line.is_usable() {
+                sleep(RETRY_AFTER).await;
+            }
+            let (names, end) = kind.lane(&mut self.journal.lock()).next_batch(BATCH);
+            let delivered = match kind {
+                _ if names.is_empty() => {
+                    self.work[kind as usize].notified().await;
+                    continue;
+                }
+                Kind::Keys => self.deliver_keys(&line, &names).await,
+                Kind::Prefixes => self.deliver_prefixes(&line, &names).await,
+            };
+            if delivered.is_ok() {
+                kind.lane(&mut self.journal.lock()).confirm(end);
+                self.progress.send_replace(());
+            } else {
+                sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+
+    async fn deliver_keys(&self, line: &Line, keys: &[Name]) -> Result<(), Unavailable> {
+        let markers: Vec<Name> = keys.iter().map(|key| marker_of(key)).collect();
+        ask(line, line.session.delete(keys, &markers, self.notice(keys, &[]))).await
+    }
+
+    /// Entries go before markers: a load that makes a new marker must find no old entry.
+    async fn deliver_prefixes(&self, line: &Line, prefixes: &[Name]) -> Result<(), Unavailable> {
+        let stem = prefixes.iter().map(|prefix| &**prefix).reduce(common_start).unwrap_or_default();
+        for suffix in ["", MARKER_SUFFIX] {
+            let mut cursor = Some(Cursor::default());
+            while let Some(from) = cursor {
+                let mut page = ask(line, line.session.scan(stem, suffix, from)).await?;
+                page.keys.retain(|key| prefixes.iter().any(|prefix| key.starts_with(&**prefix)));
+                self.progress.send_replace(());
+                for keys in page.keys.chunks(BATCH) {
+                    ask(line, line.session.delete(keys, &[], None)).await?;
+                    self.progress.send_replace(());
+                }
+                cursor = page.next;
+            }
+        }
+        ask(line, line.session.delete(&[], &[], self.notice(&[], prefixes))).await
+    }
+}
+
+async fn ask<T>(line: &Line, request: Answered<'_, T>) -> Result<T, Unavailable> {
+    line.in_time(request).await?.map_err(|error| {
+        line.warn_of(&error);
+        Unavailable
+    })
+}
+
+fn common_start<'a>(a: &'a str, b: &'a str) -> &'a str {
+    let same = a.chars().zip(b.chars()).take_while(|(a, b)| a == b);
+    &a[..same.map(|(c, _)| c.len_utf8()).sum()]
+}

@@ -1,0 +1,180 @@
+//! Invalidation: journal it, evict locally, then delete and publish on the runtime's own task.
+
+mod deliver;
+mod journal;
+mod notice;
+mod supervise;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+
+pub(crate) use journal::Receipt;
+pub(crate) use supervise::{Connection, Supervisor};
+
+use crate::entry::{MARKER_SUFFIX, Token};
+use crate::key::Name;
+use crate::local::Local;
+use crate::protect::Filters;
+use crate::store::Link;
+use journal::Journal;
+
+/// Beyond this many names, the repeats that are due first are made early.
+const MAX_REPEATS: usize = 100_000;
+
+/// What one invalidation names.
+#[derive(Clone, Default)]
+pub(crate) struct Targets {
+    pub keys: Vec<Name>,
+    pub prefixes: Vec<Name>,
+}
+
+impl Targets {
+    pub fn everything() -> Self {
+        Self { keys: Vec::new(), prefixes: vec!["".into()] }
+    }
+
+    pub fn len(&self) -> usize {
+        self.keys.len() + self.prefixes.len()
+    }
+}
+
+pub(crate) fn marker_of(name: &str) -> Name {
+    [name, MARKER_SUFFIX].concat().into()
+}
+
+#[derive(Default)]
+struct Repeats {
+    due: BTreeMap<(Instant, u64), Targets>,
+    names: usize,
+    serial: u64,
+}
+
+pub(crate) struct Invalidator {
+    pub local: Arc<Local>,
+    pub link: Link,
+    pub filters: Filters,
+    /// Whether notices are arriving.
+    pub is_subscribed: AtomicBool,
+    /// Signs this instance's notices, which it need not act on again.
+    id: u128,
+    journal: Mutex<Journal>,
+    /// Wake the delivery of keys, and that of prefixes.
+    work: [Notify; 2],
+    /// Changes whenever delivery gets on, or stops.
+    progress: watch::Sender<()>,
+    repeats: Mutex<Repeats>,
+}
+
+impl Invalidator {
+    pub fn new(local: Arc<Local>, link: Link) -> Self {
+        Self {
+            local,
+            link,
+            filters: Filters::default(),
+            is_subscribed: AtomicBool::new(false),
+            id: Token::new().0,
+            journal: Mutex::default(),
+            work: Default::default(),
+            progress: watch::Sender::default(),
+            repeats: Mutex::default(),
+        }
+    }
+
+    /// Takes effect on this instance at once, and in L2 as soon as it can.
+    pub fn submit(&self, targets: &Targets) -> Receipt {
+        let (receipt, has_prefixes) = {
+            let mut journal = self.journal.lock();
+            (journal.add(targets), journal.prefixes.has_unconfirmed())
+        };
+        self.forget(targets);
+        self.work[0].notify_one();
+        if has_prefixes {
+            self.work[1].notify_one();
+        }
+        receipt
+    }
+
+    /// Acts on this instance alone.
+    fn forget(&self, targets: &Targets) {
+        self.filters.announce(&targets.keys, &targets.prefixes);
+        // In pieces, so that a large invalidation does not hold up every miss.
+        for keys in targets.keys.chunks(1_024) {
+            let mut directory = self.local.lock();
+            keys.iter().for_each(|key| directory.forget(key));
+        }
+        if !targets.prefixes.is_empty() {
+            self.local.lock().forget_prefixes(&targets.prefixes);
+        }
+    }
+
+    /// Waits for as long as delivery gets on. False if L2 is away.
+    pub async fn confirmed(&self, receipt: Receipt) -> bool {
+        let mut progress = self.progress.subscribe();
+        loop {
+            if self.journal.lock().is_confirmed(receipt) {
+                return true;
+            }
+            if self.link.line().is_none()
+                || timeout(self.link.timeout, progress.changed()).await.is_err()
+            {
+                return false;
+            }
+        }
+    }
+
+    /// If L2 may still hold what was invalidated under `name`: what to wait for.
+    pub fn pending(&self, name: &str) -> Option<Receipt> {
+        self.journal.lock().pending(name)
+    }
+
+    pub fn queued(&self) -> usize {
+        self.journal.lock().queued()
+    }
+
+    /// What L2 has not confirmed.
+    pub fn unconfirmed(&self) -> Targets {
+        self.journal.lock().unconfirmed()
+    }
+
+    pub fn everything_so_far(&self) -> Receipt {
+        self.journal.lock().everything_so_far()
+    }
+
+    pub fn repeat(&self, targets: Targets, after: Duration) {
+        let mut repeats = self.repeats.lock();
+        repeats.names += targets.len();
+        repeats.serial += 1;
+        let place = (Instant::now() + after, repeats.serial);
+        repeats.due.insert(place, targets);
+        drop(repeats);
+        self.submit_repeats(Instant::now());
+    }
+
+    pub fn submit_repeats(&self, due_by: Instant) {
+        let mut due = Targets::default();
+        let mut guard = self.repeats.lock();
+        let repeats = &mut *guard;
+        while let Some(first) = repeats.due.first_entry()
+            && (first.key().0 <= due_by || repeats.names > MAX_REPEATS)
+        {
+            let targets = first.remove();
+            repeats.names -= targets.len();
+            due.keys.extend(targets.keys);
+            due.prefixes.extend(targets.prefixes);
+        }
+        // Still under the lock, so that a shutdown finds each repeat in one place or the other.
+        if due.len() > 0 {
+            self.submit(&due);
+        }
+    }
+
+    pub fn last_repeat(&self) -> Option<Instant> {
+        self.repeats.lock().due.last_key_value().map(|((due, _), _)| *due)
+    }
+}

@@ -1,0 +1,129 @@
+//! Keys in their two forms: machine words for an L1 hit, and text for everything else.
+
+mod pack;
+mod render;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub(crate) use pack::{Packed, Packer};
+pub use render::KeyBuilder;
+pub(crate) use render::parts_of;
+
+use crate::walk::Walked;
+
+/// A key's text, without the namespace. Dependencies and prefixes are names too.
+pub(crate) type Name = Arc<str>;
+
+/// A rendered key, as made by [`key!`](crate::key!) or from text that is already rendered.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key(pub(crate) Name);
+
+impl Key {
+    /// The key as Redis shows it, without the cache's namespace.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for Key {
+    fn from(text: &T) -> Self {
+        Self(text.as_ref().into())
+    }
+}
+
+impl From<String> for Key {
+    fn from(text: String) -> Self {
+        Self(text.into())
+    }
+}
+
+impl AsRef<str> for Key {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A key part that stands for `secret` without showing it: its BLAKE3 hash, in hexadecimal.
+///
+/// Use it as `with(token = hashed(token))`. The hash has no salt, so it hides only what
+/// cannot be guessed: a session token, not a short password.
+pub fn hashed(secret: impl AsRef<[u8]>) -> Hashed {
+    Hashed(blake3::hash(secret.as_ref()))
+}
+
+/// What [`hashed`] returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hashed(blake3::Hash);
+
+impl Serialize for Hashed {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0.as_bytes())
+    }
+}
+
+/// A type that can fill a placeholder: any that implements `Serialize`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be part of a cache key, because it is not `Serialize`",
+    label = "this goes into the key",
+    note = "derive `serde::Serialize` for it, name one of its fields as in `<arg.id>`, \
+            or compute the part with `with(arg = arg.to_string())`"
+)]
+pub trait KeyPart: Serialize {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize + ?Sized> KeyPart for T {}
+
+/// The values of a template's placeholders, as a nested list: `(&a, (&b, ()))`.
+pub trait Parts {
+    fn visit(&self, visitor: &mut impl PartVisitor) -> Walked;
+}
+
+pub trait PartVisitor {
+    fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked;
+}
+
+impl Parts for () {
+    #[inline(always)]
+    fn visit(&self, _: &mut impl PartVisitor) -> Walked {
+        Ok(())
+    }
+}
+
+impl<T: Serialize + ?Sized, Rest: Parts> Parts for (&T, Rest) {
+    #[inline(always)]
+    fn visit(&self, visitor: &mut impl PartVisitor) -> Walked {
+        visitor.part(self.0)?;
+        self.1.visit(visitor)
+    }
+}
+
+/// What `<Self>` and `<T>` put into a key: the type's name without module paths.
+pub struct TypeName(pub &'static str);
+
+impl Serialize for TypeName {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !serializer.is_human_readable() {
+            // L1 tells instantiations apart by their site.
+            return serializer.serialize_unit();
+        }
+        let paths = self.0.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+        let short: String = paths.filter_map(|path| path.rsplit("::").next()).collect();
+        // The full name keeps `a::Row` from reading the entries of `b::Row`.
+        serializer.serialize_newtype_struct(self.0, &short)
+    }
+}

@@ -1,0 +1,194 @@
+//! Renders key parts as text. `%` and `,` are escaped in values, which frees them to show
+//! structure, so that no two values of a type give one text.
+
+use std::fmt::Write;
+
+use percent_encoding::{percent_decode_str, percent_encode_byte};
+use serde::Serialize;
+
+use super::{Key, KeyPart, PartVisitor, Parts};
+use crate::walk::{Atom, Group, Sink, Walked, name_hash, walk};
+
+/// A longer part is replaced by its hash.
+const LONGEST_PART: usize = 128;
+
+/// Builds a key from a template's text and parts, in order.
+#[derive(Default)]
+#[doc(hidden)]
+pub struct KeyBuilder {
+    text: String,
+    /// A hash of what the text leaves out, such as whether `1` was a number or a string.
+    /// Entries are sealed with it.
+    kinds: u64,
+    depth: usize,
+    /// The `Some`s that the next value stands in. Only a `None` shows them.
+    somes: usize,
+}
+
+impl KeyBuilder {
+    pub fn text(mut self, text: &str) -> Self {
+        self.text.push_str(text);
+        self
+    }
+
+    pub fn part<T: KeyPart + ?Sized>(mut self, part: &T) -> Self {
+        // No entry is ever stored under a part that fails, so the text that is left names none.
+        let _ = self.push_part(part);
+        self
+    }
+
+    pub fn finish(self) -> Key {
+        self.text.into()
+    }
+
+    /// Renders `parts` between `texts`. Returns the key and its `kinds`.
+    pub(crate) fn fill(texts: &[&str], parts: &impl Parts) -> Option<(Key, u64)> {
+        let (first, texts) = texts.split_first()?;
+        let builder = Self { text: String::with_capacity(64), ..Self::default() }.text(first);
+        let mut filler = Filler { builder, texts: texts.iter() };
+        parts.visit(&mut filler).ok()?;
+        let kinds = filler.builder.kinds;
+        Some((filler.builder.finish(), kinds))
+    }
+
+    fn push_part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
+        let start = self.text.len();
+        if let Err(error) = walk(part, self) {
+            self.text.truncate(start);
+            self.text.push_str("%error");
+            self.depth = 0;
+            return Err(error);
+        }
+        if self.text.len() - start > LONGEST_PART {
+            let hash = blake3::hash(&self.text.as_bytes()[start..]);
+            self.text.truncate(start);
+            self.text.extend(["%#", &hash.to_hex()]);
+        }
+        Ok(())
+    }
+
+    fn push_escaped(&mut self, text: &str) {
+        for c in text.chars() {
+            match c {
+                ':' | '%' | ',' | '{' | '}' | '\0'..=' ' | '\x7f' => {
+                    self.text.push_str(percent_encode_byte(c as u8));
+                }
+                _ => self.text.push(c),
+            }
+        }
+    }
+
+    /// A sum, so that the order of a set's items does not count.
+    fn note_kind(&mut self, kind: &'static str) {
+        self.kinds = self.kinds.wrapping_add(name_hash(kind));
+    }
+}
+
+struct Filler<'t> {
+    builder: KeyBuilder,
+    texts: std::slice::Iter<'t, &'t str>,
+}
+
+impl PartVisitor for Filler<'_> {
+    fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
+        self.builder.push_part(part)?;
+        self.builder.text.extend(self.texts.next().copied());
+        Ok(())
+    }
+}
+
+pub(crate) struct OpenGroup {
+    start: usize,
+    /// Where each item ends, for a group that has to be sorted.
+    ends: Option<Vec<usize>>,
+}
+
+impl Sink for KeyBuilder {
+    const READABLE: bool = true;
+    type Frame = OpenGroup;
+
+    fn atom(&mut self, atom: Atom<'_>) {
+        match atom {
+            Atom::Some => return self.somes += 1,
+            Atom::Type(name) | Atom::Field(name) => return self.note_kind(name),
+            Atom::Natural(value, _) => self.text.push_str(itoa::Buffer::new().format(value)),
+            Atom::Wide(negative, value, _) => {
+                self.text.extend(negative.then_some('-'));
+                self.text.push_str(itoa::Buffer::new().format(value));
+            }
+            Atom::Bool(value) => self.text.push_str(if value { "true" } else { "false" }),
+            Atom::Float(value) => _ = write!(self.text, "{value:?}"),
+            Atom::Text(text) => {
+                // Hashing the text itself tells `["1", 2]` from `[1, "2"]`.
+                self.kinds = self.kinds.wrapping_add(xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
+                self.push_escaped(text);
+            }
+            Atom::Bytes(bytes) => {
+                self.note_kind("bytes");
+                bytes.iter().for_each(|byte| _ = write!(self.text, "{byte:02x}"));
+            }
+            Atom::Variant(name) => self.push_escaped(name),
+            Atom::Unit => self.text.push_str("%unit"),
+            Atom::Skipped => self.text.push_str("%skip"),
+            Atom::None => {
+                self.text.extend(std::iter::repeat_n("%some", self.somes).chain(["%none"]))
+            }
+        }
+        self.somes = 0;
+    }
+
+    fn open(&mut self, group: Group) -> OpenGroup {
+        self.somes = 0;
+        self.note_kind(if group == Group::Map { "map" } else { "list" });
+        if self.depth > 0 {
+            self.text.push_str("%(");
+        }
+        self.depth += 1;
+        let unordered = matches!(group, Group::Set | Group::Map);
+        OpenGroup { start: self.text.len(), ends: unordered.then(Vec::new) }
+    }
+
+    fn end_item(&mut self, group: &mut OpenGroup) {
+        self.text.push(',');
+        if let Some(ends) = &mut group.ends {
+            ends.push(self.text.len() - group.start);
+        }
+    }
+
+    fn close(&mut self, group: OpenGroup) {
+        if let Some(ends) = group.ends {
+            let all = self.text.split_off(group.start);
+            let starts = [0].iter().chain(&ends);
+            let mut items: Vec<&str> =
+                starts.zip(&ends).map(|(from, to)| &all[*from..*to]).collect();
+            items.sort_unstable();
+            self.text.extend(items);
+        }
+        if self.text.len() == group.start {
+            self.text.push_str("%empty");
+        } else {
+            self.text.pop();
+        }
+        self.depth -= 1;
+        if self.depth > 0 {
+            self.text.push_str("%)");
+        }
+    }
+}
+
+/// The unescaped parts of `key`, given the texts round its template's placeholders.
+pub(crate) fn parts_of(key: &str, texts: &[&str]) -> Option<Vec<String>> {
+    let (first, texts) = texts.split_first()?;
+    let mut rest = key.strip_prefix(first)?;
+    let mut parts = Vec::new();
+    for text in texts {
+        // A part holds no colon, so the next one belongs to the text after it.
+        let end = match text.find(':') {
+            Some(colon) => rest.find(':')?.checked_sub(colon)?,
+            None => rest.len().checked_sub(text.len())?,
+        };
+        parts.push(percent_decode_str(rest.get(..end)?).decode_utf8_lossy().into_owned());
+        rest = rest[end..].strip_prefix(text)?;
+    }
+    Some(parts)
+}

@@ -1,0 +1,83 @@
+//! Caches an async function in process memory and in Redis, with one attribute.
+//!
+//! ```
+//! use cached_runtime::{Cache, cache_evict, two_level_cached};
+//! # use std::io::Error;
+//! # async fn query(id: u64) -> Result<Option<String>, Error> { Ok(Some("Kettle".into())) }
+//! # async fn update(id: u64, name: &str) -> Result<(), Error> { Ok(()) }
+//!
+//! #[two_level_cached(key = "pms:product:<id>", l1_ttl = "5s", l2_ttl = "30m", null_ttl = "60s")]
+//! async fn product_name(id: u64) -> Result<Option<String>, Error> {
+//!     query(id).await
+//! }
+//!
+//! #[cache_evict(key = "pms:product:<id>")]
+//! async fn rename(id: u64, name: &str) -> Result<(), Error> {
+//!     update(id, name).await
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! // Add `.redis("redis://127.0.0.1")` to share entries between instances.
+//! Cache::builder().build().await?.install()?;
+//!
+//! product_name(42).await?; // runs the query
+//! product_name(42).await?; // answered from memory
+//! rename(42, "Teapot").await?; // drops the entry on every instance
+//! # Ok(()) }
+//! ```
+//!
+//! Start at [`two_level_cached`], [`cache_evict`] and [`Cache`]. The manual is in the
+//! repository's `docs` folder.
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `bincode` | yes | The compact codec. Without it, entries are MessagePack. |
+//! | `json` | yes | `codec = "json"`. |
+//! | `tls` | no | `rediss://` URLs, through rustls. |
+//! | `known-keys` | no | `Cache::known_keys`, a Bloom filter of the keys that exist. |
+//! | `metrics` | no | [`Cache::stats`] through the `metrics` facade. |
+
+#![warn(missing_docs)]
+
+// Each module imports only from those below it.
+#[doc(hidden)]
+pub mod support;
+
+mod cache;
+
+mod read;
+
+mod invalidate;
+
+mod local;
+mod protect;
+mod store;
+
+mod entry;
+mod family;
+
+mod key;
+mod stats;
+
+mod clock;
+mod walk;
+
+#[cfg(test)]
+mod tests;
+
+pub use cached_macro::{cache_evict, key, two_level_cached};
+
+pub use cache::{
+    AlreadyInstalled, BuildError, Cache, CacheBuilder, HotKey, Inspection, Invalidation, L2State,
+    Undelivered, WarmUp, WarmUpReport, write_scope,
+};
+#[cfg(feature = "known-keys")]
+pub use cache::{KnownId, KnownKeys, KnownKeysError};
+pub use entry::{Cacheable, Storable};
+pub use family::{CatalogEntry, Expiry, catalog};
+pub use key::{Hashed, Key, KeyPart, hashed};
+pub use protect::Overloaded;
+pub use read::{Mode, depends_on};
+pub use stats::{Breaker, FamilyStats, Latency, Stats};
+pub use store::MemoryStore;
+pub use support::policy::Policy;

@@ -1,0 +1,249 @@
+//! One load per key across instances.
+//!
+//! The lock is a token inside the entry's own key, and a fill is a compare-and-set on it. So any
+//! delete also voids every load under way, with no assumption about time. The lease beside the
+//! token only says who should load; taking it over or releasing it keeps the token.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use slotmap::SlotMap;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::look::Places;
+use super::{Purpose, Read, Wanted};
+use crate::clock::millis;
+use crate::entry::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
+use crate::invalidate::Receipt;
+use crate::key::Name;
+use crate::store::{Line, Op, Ops, Reply, Unavailable};
+
+/// How long a dead holder delays the others.
+const LEASE: Duration = Duration::from_secs(2);
+pub(crate) const RENEW_EVERY: Duration = Duration::from_millis(500);
+
+/// How long a key with no value stays after its last renewal, for a slow holder to fill.
+pub(super) const TOKEN_LIFE: Duration = Duration::from_secs(10);
+
+/// A call waits for this many holders, and loses this many claims, before it loads anyway.
+const HOLDERS: usize = 2;
+const LOST_CLAIMS: usize = 4;
+
+/// What the last reply showed under a key.
+#[derive(PartialEq)]
+pub(super) enum Seen {
+    Unread,
+    Absent,
+    /// The start of something that this library wrote.
+    Ours(Bytes),
+    /// Another program's value, or one whose invalidation L2 has not confirmed.
+    OffLimits,
+}
+
+impl Seen {
+    pub fn holder(&self, now: u64) -> Option<u32> {
+        let Self::Ours(head) = self else { return None };
+        // A deadline further off than any lease is damage, or the work of a clock that has jumped.
+        let is_live = |header: &Header| {
+            (1..=2 * millis(LEASE)).contains(&header.leased_until.saturating_sub(now))
+        };
+        Header::read(head).filter(is_live).map(|header| header.holder)
+    }
+}
+
+impl Wanted {
+    pub(super) fn note(&mut self, reply: &Reply) {
+        (self.seen, self.token) = match reply {
+            Reply::Found(bytes) if bytes.starts_with(&MAGIC) => {
+                (Seen::Ours(bytes.slice(..HEAD_LEN.min(bytes.len()))), Token::read(bytes))
+            }
+            Reply::Found(_) => (Seen::OffLimits, None),
+            _ => (Seen::Absent, None),
+        };
+    }
+
+    fn claim(&self, leased_until: u64) -> (Header, Op) {
+        let kept = if let Seen::Ours(head) = &self.seen { Header::read(head) } else { None };
+        let token = kept.map_or_else(Token::new, |header| header.token);
+        let header = Header { token, holder: fastrand::u32(1..), leased_until };
+        let (key, value, ttl) =
+            (self.name.clone(), Bytes::copy_from_slice(&header.to_bytes()), TOKEN_LIFE);
+        let op = match (&self.seen, kept) {
+            (Seen::Ours(head), Some(_)) => {
+                Op::Patch { key, expect: head.clone(), value: value.slice(LEASE_AT..), ttl }
+            }
+            // Cut off within its header.
+            (Seen::Ours(head), None) => Op::Replace { key, expect: head.clone(), value, ttl },
+            _ => Op::Create { key, value, ttl },
+        };
+        (header, op)
+    }
+}
+
+slotmap::new_key_type! { pub(super) struct LeaseId; }
+
+struct Lease {
+    line: Arc<Line>,
+    key: Name,
+    header: Header,
+}
+
+impl Lease {
+    /// Rewrites the lease, if it is still this holder's.
+    fn rewrite(&self, holder: u32, leased_until: u64) {
+        let expect = Bytes::copy_from_slice(&self.header.to_bytes()[..LEASE_AT + size_of::<u32>()]);
+        let value = Bytes::copy_from_slice(
+            &Header { holder, leased_until, ..self.header }.to_bytes()[LEASE_AT..],
+        );
+        self.line
+            .send([Op::Patch { key: self.key.clone(), expect, value, ttl: TOKEN_LIFE }].into());
+    }
+}
+
+/// The leases that this instance holds. One task renews them all, so a load needs no timer.
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<SlotMap<LeaseId, Lease>>);
+
+impl Leases {
+    pub fn renew(&self) {
+        for lease in self.0.lock().values() {
+            lease.rewrite(lease.header.holder, lease.line.now() + millis(LEASE));
+        }
+    }
+
+    /// Stops renewing a lease that a fill has ended.
+    pub(super) fn forget(&self, id: LeaseId) {
+        self.0.lock().remove(id);
+    }
+}
+
+impl Read {
+    /// Leaves every key that it can either answered or leased.
+    pub(super) async fn consult_l2(&mut self) -> Result<(), Unavailable> {
+        self.avoid_unconfirmed().await?;
+        let is_reload = self.purpose == Purpose::Reload;
+        let grace = if is_reload { Duration::ZERO } else { self.rules.stale_while_revalidate };
+        let give_up = Instant::now() + self.rules.max_wait;
+        let (mut holders, mut lost_claims) = (0, 0);
+        while !self.open_keys().is_empty() {
+            self.look(grace).await?;
+            let held = self.held_keys(self.now()?);
+            let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
+            if is_patient && !held.is_empty() && Instant::now() < give_up {
+                self.counters().waits.add(held.len() as u64);
+                Box::pin(self.outwait(held, give_up)).await?;
+                holders += 1;
+            } else if self.claim().await? || !is_patient {
+                break;
+            } else {
+                // Waiting with some leases in hand could deadlock two batches.
+                self.release_leases();
+                lost_claims += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// L2 may still hold what this instance has invalidated. A key is confirmed within a round
+    /// trip, which is worth waiting for; otherwise the load goes ahead on its own.
+    async fn avoid_unconfirmed(&mut self) -> Result<(), Unavailable> {
+        let invalidator = &self.core.invalidator;
+        let mut awaited: Option<Receipt> = None;
+        for wanted in self.wanted.iter_mut().filter(|wanted| wanted.flight.is_some()) {
+            match invalidator.pending(&wanted.name) {
+                Some(receipt) if receipt.needs_a_scan() => wanted.seen = Seen::OffLimits,
+                Some(receipt) => awaited = Some(receipt.and(awaited.unwrap_or_default())),
+                None => {}
+            }
+        }
+        let Some(receipt) = awaited else { return Ok(()) };
+        if Box::pin(timeout(invalidator.link.timeout, invalidator.confirmed(receipt))).await
+            != Ok(true)
+        {
+            self.line = None;
+            return Err(Unavailable);
+        }
+        Ok(())
+    }
+
+    fn held_keys(&self, now: u64) -> Places {
+        let mut held = self.open_keys();
+        held.retain(|at| {
+            self.wanted[*at].waits_for_leases() && self.wanted[*at].seen.holder(now).is_some()
+        });
+        held
+    }
+
+    /// Polls the headers until each key has lost the holder that it has now.
+    async fn outwait(&mut self, mut held: Places, give_up: Instant) -> Result<(), Unavailable> {
+        let started = Instant::now();
+        while !held.is_empty() && Instant::now() < give_up {
+            // A sixteenth of the time so far adds little to the wait, and little to Redis's work.
+            let pause = (started.elapsed() / 16)
+                .clamp(Duration::from_micros(500), Duration::from_millis(100));
+            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            let replies = self
+                .ask(held.iter().map(|at| Op::Peek(self.wanted[*at].name.clone())).collect())
+                .await?;
+            let (now, mut replies) = (self.now()?, replies.into_iter());
+            held.retain(|at| {
+                let wanted = &mut self.wanted[*at];
+                let before =
+                    if let Seen::Ours(head) = &wanted.seen { Header::read(head) } else { None };
+                wanted.note(&replies.next().unwrap_or(Reply::Absent));
+                wanted
+                    .seen
+                    .holder(now)
+                    .is_some_and(|holder| before.is_some_and(|b| b.holder == holder))
+            });
+        }
+        Ok(())
+    }
+
+    /// Claims the keys that nobody holds. False if someone else was faster on any of them.
+    async fn claim(&mut self) -> Result<bool, Unavailable> {
+        let line = self.line.clone().ok_or(Unavailable)?;
+        let (now, mut free) = (line.now(), self.open_keys());
+        free.retain(|at| self.wanted[*at].seen.holder(now).is_none());
+        if free.is_empty() {
+            return Ok(true);
+        }
+        let (mut ops, mut tokens) = (Ops::new(), smallvec::SmallVec::<[Token; 1]>::new());
+        for at in &free {
+            let wanted = &mut self.wanted[*at];
+            let (header, op) = wanted.claim(now + millis(LEASE));
+            // Noted before it is sent, so that a cancelled call releases it too.
+            let lease = Lease { line: line.clone(), key: wanted.name.clone(), header };
+            wanted.lease = Some(self.core.leases.0.lock().insert(lease));
+            ops.push(op);
+            tokens.push(header.token);
+        }
+        let replies = self.ask(ops).await.inspect_err(|_| self.release_leases())?;
+        let mut none_lost = true;
+        for ((at, token), reply) in free.into_iter().zip(tokens).zip(replies) {
+            let wanted = &mut self.wanted[at];
+            if reply == Reply::Done {
+                wanted.token = Some(token);
+            } else {
+                wanted.lease.take().into_iter().for_each(|lease| self.core.leases.forget(lease));
+                wanted.note(&reply);
+                none_lost &= wanted.seen == Seen::OffLimits;
+            }
+        }
+        Ok(none_lost)
+    }
+
+    pub(super) fn release_leases(&mut self) {
+        // A failed reload lets its lease run out instead, which makes every instance back off.
+        let backs_off =
+            self.purpose == Purpose::Reload && !matches!(self.ending, crate::local::Outcome::Retry);
+        for id in self.wanted.iter_mut().filter_map(|wanted| wanted.lease.take()) {
+            let lease = self.core.leases.0.lock().remove(id);
+            if let Some(lease) = lease.filter(|_| !backs_off) {
+                lease.rewrite(0, 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Reads entries from L2, and answers with those that are sound.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::lease::Seen;
+use super::{Purpose, Read};
+use crate::entry::{Body, MAGIC, Nothing};
+use crate::local::{Answer, Outcome};
+use crate::store::{Op, Reply, Unavailable};
+
+pub(super) type Places = SmallVec<[usize; 1]>;
+
+/// An entry that will do, if its dependencies hold.
+pub(super) struct Candidate {
+    pub at: usize,
+    pub body: Body,
+    fresh_for: Duration,
+}
+
+impl Read {
+    /// The keys that this call leads and may take to L2.
+    pub(super) fn open_keys(&self) -> Places {
+        let is_open = |at: &usize| {
+            self.wanted[*at].flight.is_some() && self.wanted[*at].seen != Seen::OffLimits
+        };
+        (0..self.wanted.len()).filter(is_open).collect()
+    }
+
+    /// Answers the keys whose entries are fresh, or stale for less than `grace`.
+    pub(super) async fn look(&mut self, grace: Duration) -> Result<(), Unavailable> {
+        let open = self.open_keys();
+        let replies = self
+            .ask(open.iter().map(|at| Op::Get(self.wanted[*at].name.clone())).collect())
+            .await?;
+        let now = self.now()?;
+        let mut candidates = SmallVec::<[Candidate; 1]>::new();
+        for (at, reply) in open.into_iter().zip(replies) {
+            self.wanted[at].note(&reply);
+            if let Reply::Found(entry) = reply {
+                candidates.extend(self.candidate(at, &entry, now, grace));
+            }
+        }
+        if candidates.iter().any(|candidate| !candidate.body.dependencies.is_empty()) {
+            Box::pin(self.drop_outdated(&mut candidates)).await?;
+        }
+        for candidate in candidates {
+            self.accept(candidate, now);
+        }
+        Ok(())
+    }
+
+    pub(super) fn now(&self) -> Result<u64, Unavailable> {
+        self.line.as_ref().map(|line| line.now()).ok_or(Unavailable)
+    }
+
+    fn candidate(
+        &mut self,
+        at: usize,
+        entry: &Bytes,
+        now: u64,
+        grace: Duration,
+    ) -> Option<Candidate> {
+        if !entry.starts_with(&MAGIC) || !Body::is_in(entry) {
+            return None;
+        }
+        let Some(body) = Body::read(entry, Some(self.wanted[at].seal)) else {
+            self.counters().mismatches.add(1);
+            return None;
+        };
+        self.wanted[at].likely = body.dependencies.iter().map(|(name, _)| name.clone()).collect();
+        let fresh_for = Duration::from_millis(body.fresh_until.saturating_sub(now));
+        let in_grace =
+            !body.is_null && Duration::from_millis(now.saturating_sub(body.fresh_until)) < grace;
+        (in_grace || !fresh_for.is_zero()).then_some(Candidate { at, body, fresh_for })
+    }
+
+    fn accept(&mut self, Candidate { at, body, fresh_for }: Candidate, read_at: u64) {
+        let decoded = self.value_type.decode(&body.payload);
+        let Some((value, bytes)) =
+            decoded.filter(|(value, _)| self.nullable || !value.is::<Nothing>())
+        else {
+            return self.counters().mismatches.add(1);
+        };
+        let after_failure = matches!(self.ending, Outcome::Failed | Outcome::Shed);
+        if after_failure && !self.leads().all(|flight| self.core.local.lock().is_attached(flight)) {
+            return;
+        }
+        if fresh_for.is_zero() {
+            self.counters().stale_answers.add(1);
+            self.wants_reload = !after_failure && self.wanted[at].seen.holder(read_at).is_none();
+        } else if self.purpose == Purpose::Answer {
+            self.counters().l2_hits.add(1);
+            self.counters().null_hits.add(body.is_null.into());
+        }
+        // Checking the markers took time too.
+        let spent = if body.dependencies.is_empty() {
+            0
+        } else {
+            self.now().unwrap_or(u64::MAX).saturating_sub(read_at)
+        };
+        let left = fresh_for.saturating_sub(Duration::from_millis(spent));
+        let dependencies = body.dependencies.into_iter().map(|(name, token)| (name, Some(token)));
+        let answer = Answer { value, dependencies: dependencies.collect() };
+        self.inherit(&answer);
+        self.answer(at, answer, body.is_null, bytes, left);
+    }
+
+    /// After a failed load, looks for a stale value. What an earlier read showed may have been
+    /// invalidated since, so it reads again.
+    pub async fn fall_back(&mut self) {
+        if self.wanted.iter().any(|wanted| wanted.token.is_some() && wanted.flight.is_some()) {
+            let _ = self.look(self.rules.stale_if_error).await;
+        }
+    }
+}

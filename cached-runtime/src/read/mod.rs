@@ -1,0 +1,310 @@
+//! The miss path. It is not generic and never sees the loader.
+//!
+//! ```text
+//! acquire ── flight ── someone is on it: wait for them              board.rs
+//!              └ lead ── L2 read ── fresh: keep in L1                look.rs
+//!                          └ missing ── claim ── held: poll          lease.rs
+//!                                         └ won ── (the caller loads)
+//! fill ── prove the dependencies ── store if the token is still there ── keep in L1
+//! ```
+//!
+//! A single call is a batch of one. Dropping a [`Read`] releases whatever it still holds.
+
+mod board;
+mod core;
+mod fill;
+mod frame;
+mod lease;
+mod look;
+mod markers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+use tracing::Span;
+
+pub(crate) use self::core::Core;
+pub use self::core::Mode;
+pub(crate) use fill::Loaded;
+pub use frame::depends_on;
+pub(crate) use frame::{Frame, LOAD};
+pub(crate) use lease::RENEW_EVERY;
+
+use self::core::FamilyState;
+use crate::entry::{Token, Value, ValueType};
+use crate::family::{Rules, Site};
+use crate::key::{Name, Packed};
+use crate::local::{Answer, Flight, Keep, Outcome};
+use crate::stats::Counters;
+use crate::store::{Line, Ops, Reply, Unavailable};
+use lease::{LeaseId, Seen};
+use markers::Tokens;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Answer,
+    /// A background reload: it waits for nobody, and nobody waits for it.
+    Reload,
+    /// The cache is off, but the load limits still hold.
+    LimitOnly,
+    /// Straight to the loader. An enclosing load still comes to depend on the keys.
+    Bypass,
+}
+
+/// One key of a call.
+pub(crate) struct Wanted {
+    name: Name,
+    packed: Packed,
+    /// What its entry in L2 is sealed with.
+    seal: u64,
+    /// The names in the `depends_on` option.
+    declared: Vec<Name>,
+    /// How many flights have failed this call.
+    wave: usize,
+    lane: usize,
+    /// The flight that this call leads.
+    flight: Option<Arc<Flight>>,
+    seen: Seen,
+    /// A token that a reply showed before the load began. A fill needs one.
+    token: Option<Token>,
+    lease: Option<LeaseId>,
+    /// The dependencies of an entry that was of no use. The load will likely learn them again.
+    likely: Vec<Name>,
+    pub value: Option<Value>,
+}
+
+impl Wanted {
+    pub fn new(name: Name, packed: Packed, seal: u64, declared: Vec<Name>) -> Self {
+        Self {
+            name,
+            packed,
+            seal,
+            declared,
+            wave: 0,
+            lane: 0,
+            flight: None,
+            seen: Seen::Unread,
+            token: None,
+            lease: None,
+            likely: Vec::new(),
+            value: None,
+        }
+    }
+}
+
+/// One call that has missed L1.
+pub(crate) struct Read {
+    core: Arc<Core>,
+    family: Arc<FamilyState>,
+    site: &'static Site,
+    rules: Rules,
+    value_type: ValueType,
+    pub purpose: Purpose,
+    /// Whether the function has a way to return "nothing".
+    pub nullable: bool,
+    pub wanted: SmallVec<[Wanted; 1]>,
+    pub span: Span,
+    /// The load on the same cache whose loader made this call.
+    parent: Option<Arc<Frame>>,
+    /// Gone after the first failure, so that L2 costs a call one timeout at most.
+    line: Option<Arc<Line>>,
+    /// The markers that existed before the loader started.
+    marked: Tokens,
+    /// What the loader runs in, and when it started.
+    pub frame: Option<Arc<Frame>>,
+    loading_since: Option<Instant>,
+    slot: Option<OwnedSemaphorePermit>,
+    /// What followers are told if this ends with keys unanswered.
+    ending: Outcome,
+    /// Whether the answer was stale, and nobody is reloading it.
+    wants_reload: bool,
+}
+
+impl Read {
+    pub fn new(
+        core: &Arc<Core>,
+        site: &'static Site,
+        rules: Rules,
+        value_type: ValueType,
+        purpose: Purpose,
+    ) -> Box<Self> {
+        Box::new(Self {
+            family: core.family(site.family, &rules),
+            parent: Frame::enclosing(core),
+            core: core.clone(),
+            site,
+            rules: rules.bounded(),
+            value_type,
+            purpose: if purpose == Purpose::Answer && core.mode() == Mode::Off {
+                Purpose::LimitOnly
+            } else {
+                purpose
+            },
+            nullable: false,
+            wanted: SmallVec::new(),
+            span: tracing::info_span!("cache_miss", template = site.family.template),
+            line: None,
+            marked: Tokens::default(),
+            frame: None,
+            loading_since: None,
+            slot: None,
+            ending: Outcome::Retry,
+            wants_reload: false,
+        })
+    }
+
+    /// Answers the keys that it can. If [`Self::must_load`] afterwards, the rest are the caller's.
+    pub async fn acquire(&mut self) {
+        let may_use_l2 = matches!(self.core.mode(), Mode::Both | Mode::L2Only);
+        self.line = self.core.invalidator.link.line().filter(|_| may_use_l2);
+        if let Some(parent) = self.parent.clone() {
+            Box::pin(self.inform(&parent)).await;
+        }
+        if self.purpose == Purpose::Answer {
+            self.board().await;
+        }
+        if self.leads().next().is_some() && !self.rules.l2_ttl.is_zero() && self.line.is_some() {
+            // Without L2 the load simply goes ahead.
+            let _ = self.consult_l2().await;
+        }
+        if self.purpose == Purpose::Reload
+            && self.wanted.iter().all(|wanted| wanted.lease.is_none())
+        {
+            self.wanted
+                .drain(..)
+                .flat_map(|wanted| wanted.flight)
+                .for_each(|f| self.core.local.lock().land(&f, None));
+        }
+        if self.must_load() && self.purpose != Purpose::Bypass {
+            self.prepare_to_load().await;
+        }
+    }
+
+    pub fn must_load(&self) -> bool {
+        !self.is_shed() && self.wanted.iter().any(|wanted| wanted.value.is_none())
+    }
+
+    pub fn is_shed(&self) -> bool {
+        matches!(self.ending, Outcome::Shed)
+    }
+
+    async fn prepare_to_load(&mut self) {
+        // A load that holds a slot must not queue behind itself.
+        let holds_a_slot =
+            self.parent.as_ref().is_some_and(|parent| parent.is_within(&self.family));
+        if let Some(limits) = self.family.limits.as_ref().filter(|_| !holds_a_slot) {
+            match Box::pin(limits.admit()).await {
+                Ok(slot) => self.slot = slot,
+                Err(_) => return self.shed(),
+            }
+        }
+        if self
+            .wanted
+            .iter()
+            .any(|w| w.token.is_some() && !(w.declared.is_empty() && w.likely.is_empty()))
+        {
+            Box::pin(self.mark_known_names()).await;
+        }
+        let now = Instant::now();
+        if self.purpose != Purpose::LimitOnly {
+            self.leads().for_each(|flight| flight.set_deadline(now + self.rules.max_wait));
+            self.frame = Some(Frame::new(self));
+        }
+        self.counters().loads.add(1);
+        self.loading_since = Some(now);
+    }
+
+    fn shed(&mut self) {
+        self.counters().shed.add(1);
+        self.ending = Outcome::Shed;
+    }
+
+    /// Notes that the loader has returned an error.
+    pub fn fail(&mut self) {
+        if self.end_load().is_some() {
+            self.counters().load_errors.add(1);
+            self.ending = Outcome::Failed;
+        }
+    }
+
+    /// Returns when the load began, if one was running.
+    fn end_load(&mut self) -> Option<Instant> {
+        self.slot = None;
+        self.loading_since
+            .take()
+            .inspect(|since| self.counters().load_latency.record(since.elapsed()))
+    }
+
+    /// After a stale answer, becomes the read that reloads it, if that may start now.
+    pub fn into_reload(mut self: Box<Self>) -> Option<(Box<Self>, OwnedSemaphorePermit)> {
+        let turn =
+            self.wants_reload.then(|| self.core.reloads.clone().try_acquire_owned().ok())??;
+        (self.purpose, self.parent) = (Purpose::Reload, None);
+        let Wanted { name, packed, seal, declared, .. } = self.wanted.pop()?;
+        self.wanted.push(Wanted::new(name, packed, seal, declared));
+        self.board_reload().then_some((self, turn))
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.family.counters
+    }
+
+    fn leads(&self) -> impl Iterator<Item = &Arc<Flight>> {
+        self.wanted.iter().filter_map(|wanted| wanted.flight.as_ref())
+    }
+
+    async fn ask(&mut self, ops: Ops) -> Result<SmallVec<[Reply; 1]>, Unavailable> {
+        let (line, started) = (self.line.as_ref().ok_or(Unavailable)?, Instant::now());
+        let replies = line.run(ops).await;
+        self.counters().l2_latency.record(started.elapsed());
+        let replies = replies.ok().filter(|all| !all.iter().any(|r| matches!(r, Reply::Failed(_))));
+        if replies.is_none() {
+            self.counters().l2_errors.add(1);
+            self.line = None;
+        }
+        replies.ok_or(Unavailable)
+    }
+
+    /// Gives a key its value, and ends its flight. L1 may keep the value for `ttl` at most.
+    fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize, ttl: Duration) {
+        if let Some(flight) = self.wanted[at].flight.take() {
+            let Rules { l1_ttl, hot_l1_ttl, .. } = self.rules;
+            let keep = (!ttl.is_zero() && !l1_ttl.is_zero()).then(|| {
+                let usual = self.core.jittered(l1_ttl).min(ttl);
+                let hot_ttl = if hot_l1_ttl.is_zero() {
+                    usual
+                } else {
+                    self.core.jittered(hot_l1_ttl).min(ttl)
+                };
+                let counters = self.family.counters.clone();
+                Keep { value: answer.value.clone(), is_null, bytes, ttl: usual, hot_ttl, counters }
+            });
+            self.core.local.lock().land(&flight, keep);
+            flight.finish(Outcome::Answered(answer.clone()));
+        }
+        self.wanted[at].value = Some(answer.value);
+    }
+
+    /// Takes an answer that this call did not load. An enclosing load inherits its dependencies.
+    fn inherit(&self, answer: &Answer) {
+        if let Some(parent) = &self.parent {
+            parent.learn(&answer.dependencies);
+        }
+    }
+}
+
+impl Drop for Read {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail();
+        }
+        self.release_leases();
+        for flight in self.leads() {
+            self.core.local.lock().land(flight, None);
+            flight.finish(self.ending.clone());
+        }
+    }
+}

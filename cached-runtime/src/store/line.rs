@@ -1,0 +1,250 @@
+//! What stands between callers and a session: batching, the deadline, the breaker and the
+//! queue's limit.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use smallvec::SmallVec;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Op, Reply, Session, StoreError};
+use crate::clock::millis;
+use crate::stats::Throttle;
+
+/// Batches that may be away at once, so that Redis works on one while we read another.
+const BATCHES_AWAY: usize = 3;
+const BATCH_OPS: usize = 128;
+const BATCH_BYTES: usize = 1 << 20;
+
+/// A larger request goes in pieces, each with its own deadline.
+const REQUEST_OPS: usize = 1_000;
+
+/// Past this, callers go to their loaders and do not queue.
+const QUEUE_BYTES: usize = 64 << 20;
+const OP_OVERHEAD: usize = 256;
+
+const SLOW: Duration = Duration::from_millis(50);
+
+pub(crate) type Ops = SmallVec<[Op; 1]>;
+type Replies = SmallVec<[Reply; 1]>;
+
+/// L2 gave no answer in time.
+#[derive(Debug)]
+pub(crate) struct Unavailable;
+
+/// Holds the current line, if there is one.
+pub(crate) struct Link {
+    pub timeout: Duration,
+    current: RwLock<Option<Arc<Line>>>,
+}
+
+impl Link {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, current: RwLock::default() }
+    }
+
+    /// The line, unless its breaker is open. A call keeps to one line, and so to one history.
+    pub fn line(&self) -> Option<Arc<Line>> {
+        self.current.read().as_ref().filter(|line| line.is_usable()).cloned()
+    }
+
+    pub fn set(&self, line: Option<Arc<Line>>) {
+        if let Some(old) = std::mem::replace(&mut *self.current.write(), line) {
+            old.open_breaker();
+        }
+    }
+}
+
+struct Request {
+    ops: Ops,
+    bytes: usize,
+    replies: Option<oneshot::Sender<Replies>>,
+}
+
+#[derive(Default)]
+struct Queue {
+    requests: VecDeque<Request>,
+    bytes: usize,
+}
+
+pub(crate) struct Line {
+    pub session: Box<dyn Session>,
+    timeout: Duration,
+    usable: AtomicBool,
+    /// Tells the heartbeat that a caller has opened the breaker.
+    pub tripped: Notify,
+    queue: Mutex<Queue>,
+    work: Notify,
+    batches_answered: AtomicU64,
+    opened: Instant,
+    /// What the store's clock showed at `opened`.
+    clock_offset: AtomicU64,
+    slow_warning: Throttle,
+    error_warning: Throttle,
+}
+
+impl Line {
+    pub fn new(session: Box<dyn Session>, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            session,
+            timeout,
+            usable: AtomicBool::new(true),
+            tripped: Notify::new(),
+            queue: Mutex::default(),
+            work: Notify::new(),
+            batches_answered: AtomicU64::new(0),
+            opened: Instant::now(),
+            clock_offset: AtomicU64::new(0),
+            slow_warning: Throttle::default(),
+            error_warning: Throttle::default(),
+        })
+    }
+
+    /// The store's clock, in milliseconds.
+    pub fn now(&self) -> u64 {
+        self.clock_offset.load(Ordering::Relaxed).wrapping_add(millis(self.opened.elapsed()))
+    }
+
+    /// Notes that the store's clock showed `now` between `asked` and this moment.
+    pub fn set_clock(&self, now: u64, asked: Instant) {
+        let midpoint = self.opened.elapsed().saturating_sub(asked.elapsed() / 2);
+        self.clock_offset.store(now.wrapping_sub(millis(midpoint)), Ordering::Relaxed);
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.usable.load(Ordering::Acquire)
+    }
+
+    pub fn close_breaker(&self) {
+        self.usable.store(true, Ordering::Release);
+    }
+
+    /// Also fails what is queued, so that those callers wait no longer.
+    pub fn open_breaker(&self) {
+        self.usable.store(false, Ordering::Release);
+        drop(std::mem::take(&mut *self.queue.lock()));
+    }
+
+    pub async fn run(&self, mut ops: Ops) -> Result<Replies, Unavailable> {
+        let mut replies = Replies::new();
+        while !ops.is_empty() {
+            let (sender, receiver) = oneshot::channel();
+            self.enqueue(next_piece(&mut ops), Some(sender))?;
+            replies.append(&mut self.in_time(receiver).await?.map_err(|_| Unavailable)?);
+        }
+        Ok(replies)
+    }
+
+    /// Runs `ops` if it can, and does not say how it went.
+    pub fn send(&self, mut ops: Ops) {
+        while !ops.is_empty() && self.enqueue(next_piece(&mut ops), None).is_ok() {}
+    }
+
+    /// Puts the deadline on `work`. A miss opens the breaker, unless the store is merely busy
+    /// with others, or it was this process that stood still.
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Unavailable> {
+        let (started, answered) = (Instant::now(), self.batches_answered.load(Ordering::Relaxed));
+        timeout_at(started + self.timeout, work).await.map_err(|_| {
+            let we_stalled = started.elapsed() > self.timeout * 5 / 4;
+            if !we_stalled && answered == self.batches_answered.load(Ordering::Relaxed) {
+                self.open_breaker();
+                self.tripped.notify_one();
+            }
+            Unavailable
+        })
+    }
+
+    fn enqueue(
+        &self,
+        ops: Ops,
+        replies: Option<oneshot::Sender<Replies>>,
+    ) -> Result<(), Unavailable> {
+        let bytes = ops.iter().map(|op| op.bytes() + OP_OVERHEAD).sum();
+        let mut queue = self.queue.lock();
+        if !self.is_usable() || queue.bytes > QUEUE_BYTES {
+            return Err(Unavailable);
+        }
+        queue.bytes += bytes;
+        queue.requests.push_back(Request { ops, bytes, replies });
+        let is_first = queue.requests.len() == 1;
+        drop(queue);
+        if is_first {
+            self.work.notify_one();
+        }
+        Ok(())
+    }
+
+    /// The tasks that carry the queue to the store. They run until they are aborted.
+    pub fn carriers(self: &Arc<Self>) -> impl Iterator<Item = impl Future<Output = ()> + use<>> {
+        (0..BATCHES_AWAY).map(|_| Arc::clone(self).carry())
+    }
+
+    async fn carry(self: Arc<Self>) {
+        let mut callers = Vec::new();
+        loop {
+            let ops = self.take_batch(&mut callers);
+            if ops.is_empty() {
+                self.work.notified().await;
+                continue;
+            }
+            let started = Instant::now();
+            let replies = self.session.run(ops).await;
+            self.note_answer(&replies, started.elapsed());
+            let mut replies = replies.into_iter();
+            for (count, caller) in callers.drain(..) {
+                let theirs = replies.by_ref().take(count).collect();
+                let _ = caller.map(|caller| caller.send(theirs));
+            }
+        }
+    }
+
+    /// Takes whatever has queued up. There is no timer: a lone caller goes at once.
+    fn take_batch(&self, callers: &mut Vec<(usize, Option<oneshot::Sender<Replies>>)>) -> Vec<Op> {
+        let mut queue = self.queue.lock();
+        let (mut ops, mut bytes) = (Vec::with_capacity(queue.requests.len().min(BATCH_OPS)), 0);
+        while ops.len() < BATCH_OPS && bytes < BATCH_BYTES {
+            let Some(request) = queue.requests.pop_front() else { break };
+            bytes += request.bytes;
+            callers.push((request.ops.len(), request.replies));
+            ops.extend(request.ops);
+        }
+        queue.bytes -= bytes;
+        if !queue.requests.is_empty() {
+            self.work.notify_one();
+        }
+        ops
+    }
+
+    fn note_answer(&self, replies: &[Reply], took: Duration) {
+        self.batches_answered.fetch_add(1, Ordering::Relaxed);
+        if took > SLOW && self.slow_warning.allows() {
+            tracing::warn!(?took, operations = replies.len(), "a Redis request was slow");
+        }
+        if let Some(Reply::Failed(error)) = replies.iter().find(|r| matches!(r, Reply::Failed(_))) {
+            self.warn_of(error);
+        }
+    }
+
+    pub fn warn_of(&self, error: &StoreError) {
+        if self.error_warning.allows() {
+            tracing::warn!(cause = error.summary, "a Redis command failed");
+        }
+    }
+}
+
+fn next_piece(ops: &mut Ops) -> Ops {
+    let mut bytes = 0;
+    let fits = |op: &&Op| {
+        let had_room = bytes < BATCH_BYTES;
+        bytes += op.bytes();
+        had_room
+    };
+    match ops.iter().take(REQUEST_OPS).take_while(fits).count() {
+        all if all == ops.len() => std::mem::take(ops),
+        some => ops.drain(..some).collect(),
+    }
+}

@@ -1,0 +1,41 @@
+//! The Redis store: a single server, a Sentinel's primary, or a Cluster.
+
+mod command;
+mod discover;
+mod listen;
+mod node;
+mod session;
+mod target;
+mod tls;
+mod topology;
+
+use std::sync::Arc;
+
+pub(crate) use tls::Tls;
+
+use super::{Answered, Listener, Session, Store, StoreError};
+use session::RedisSession;
+use target::Target;
+
+pub(crate) struct RedisStore {
+    target: Arc<Target>,
+    tracking: bool,
+}
+
+impl RedisStore {
+    pub fn new(url: &str, tls: &Tls, tracking: bool) -> Result<Self, StoreError> {
+        Ok(Self { target: Arc::new(Target::parse(url, tls)?), tracking })
+    }
+}
+
+impl Store for RedisStore {
+    fn connect<'a>(
+        &'a self,
+        prefix: &'a str,
+        listener: Listener,
+    ) -> Answered<'a, Box<dyn Session>> {
+        Box::pin(
+            async move { Ok(Box::new(RedisSession::connect(self, prefix, listener).await?) as _) },
+        )
+    }
+}

@@ -1,0 +1,166 @@
+//! One connection to one server.
+//!
+//! fred is set never to reconnect or retry: a claim sent twice could bring a deleted token
+//! back. Its Cluster routing is not used either, since on an `ASK` it takes the next reply on
+//! the connection for that of `ASKING`, even if it answers another command.
+
+use std::time::Duration;
+
+use fred::clients::Client;
+use fred::error::{Error, ErrorKind};
+use fred::interfaces::ClientLike;
+use fred::types::config::{
+    Config, ConnectionConfig, PerformanceConfig, Server, ServerConfig, TcpConfig,
+};
+use fred::types::{ClusterHash, CustomCommand, Resp3Frame as Frame};
+use tokio::sync::SetOnce;
+use tokio::task::AbortHandle;
+
+use super::command::Command;
+use crate::store::StoreError;
+
+/// Replies that say "not now". Any other error reply is a mistake in the set-up.
+const PASSING: [&str; 10] = [
+    "READONLY",
+    "OOM",
+    "LOADING",
+    "BUSY",
+    "MISCONF",
+    "CLUSTERDOWN",
+    "MASTERDOWN",
+    "NOREPLICAS",
+    "TRYAGAIN",
+    "max number of clients",
+];
+
+pub(super) struct Node {
+    pub server: Server,
+    pub client: Client,
+    /// Why the connection has ended, once it has.
+    ended: std::sync::Arc<SetOnce<StoreError>>,
+    task: AbortHandle,
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Node {
+    /// `backlog` is how many pub/sub messages may wait before some are lost.
+    pub async fn connect(
+        base: &Config,
+        server: &Server,
+        backlog: usize,
+    ) -> Result<Self, StoreError> {
+        let config =
+            Config { server: ServerConfig::Centralized { server: server.clone() }, ..base.clone() };
+        let connection = ConnectionConfig {
+            max_command_attempts: 1,
+            connection_timeout: Duration::from_secs(5),
+            tcp: TcpConfig { nodelay: Some(true), ..TcpConfig::default() },
+            ..ConnectionConfig::default()
+        };
+        let performance =
+            PerformanceConfig { broadcast_channel_capacity: backlog, ..Default::default() };
+        let client = Client::new(config, Some(performance), Some(connection), None);
+        let running = client.connect();
+        let node = Self {
+            server: server.clone(),
+            client,
+            ended: Default::default(),
+            task: running.abort_handle(),
+        };
+        let (ended, server, password) = (node.ended.clone(), server.clone(), base.password.clone());
+        tokio::spawn(async move {
+            let error =
+                running.await.ok().and_then(Result::err).unwrap_or_else(Error::new_canceled);
+            let _ = ended.set(connection_error(&error, &server, password.as_deref()));
+        });
+        node.call(Command::new("PING", [])).await?;
+        Ok(node)
+    }
+
+    pub async fn ended(&self) -> StoreError {
+        self.ended.wait().await.clone()
+    }
+
+    /// Sends `command`, with its script if the server lacks it. An error reply is an `Err`.
+    pub async fn call(&self, command: Command) -> Result<Frame, StoreError> {
+        accepted(self.ask(command, false).await?)
+    }
+
+    /// Like `call`, but gives an error reply as it came. `asking` follows a Cluster's `ASK`.
+    pub async fn ask(&self, mut command: Command, asking: bool) -> Result<Frame, StoreError> {
+        let Some(script) = command.script else { return self.send(command, asking).await };
+        let answer = self.send(command.clone(), asking).await?;
+        if !error_in(&answer).is_some_and(|error| error.starts_with("NOSCRIPT")) {
+            return Ok(answer);
+        }
+        (command.name, command.args[0]) = ("EVAL", script.text.into());
+        self.send(command, asking).await
+    }
+
+    async fn send(&self, command: Command, asking: bool) -> Result<Frame, StoreError> {
+        let named = |name| CustomCommand::new_static(name, ClusterHash::Random, false);
+        let sending = async {
+            if asking {
+                // Nothing else uses such a connection meanwhile: see `Topology::ask`.
+                self.client.custom_raw(named("ASKING"), Vec::<String>::new()).await?;
+            }
+            self.client.custom_raw(named(command.name), command.args).await
+        };
+        tokio::select! {
+            biased;
+            Ok(answer) = sending => Ok(answer),
+            cause = self.ended() => Err(cause),
+        }
+    }
+}
+
+pub(super) fn error_in(frame: &Frame) -> Option<&str> {
+    match frame {
+        Frame::SimpleError { data, .. } => Some(data),
+        _ => None,
+    }
+}
+
+pub(super) fn accepted(answer: Frame) -> Result<Frame, StoreError> {
+    match error_in(&answer) {
+        Some(error) => Err(refusal(error)),
+        None => Ok(answer),
+    }
+}
+
+/// An error reply. It may quote a key, so only its code is fit for the log.
+pub(super) fn refusal(reply: &str) -> StoreError {
+    let passing = PASSING.into_iter().find(|code| reply.contains(code));
+    let code = passing.or(reply.split(' ').next()).unwrap_or_default();
+    let detail = match code {
+        "MOVED" | "CROSSSLOT" => {
+            "the server is part of a Cluster; use a `redis-cluster://` URL".into()
+        }
+        _ => format!("Redis said: {reply}"),
+    };
+    StoreError { is_mistake: passing.is_none(), detail, summary: format!("Redis said {code}") }
+}
+
+fn connection_error(error: &Error, server: &Server, password: Option<&str>) -> StoreError {
+    let details = error.details();
+    let mut cause = format!("{server}: {details}");
+    // A server that lacks AUTH quotes the arguments back.
+    if let Some(password) = password.filter(|_| *error.kind() != ErrorKind::IO) {
+        cause = format!("{server}: {}", details.replace(password, "***"));
+    }
+    let is_mistake = match error.kind() {
+        ErrorKind::IO => ["certificate", "corrupt message"].iter().any(|tls| details.contains(tls)),
+        ErrorKind::Timeout | ErrorKind::Canceled => false,
+        ErrorKind::Unknown | ErrorKind::Cluster => {
+            ["ERR", "NOPERM", "DENIED"].iter().any(|code| details.starts_with(code))
+                && refusal(details).is_mistake
+        }
+        _ => true,
+    };
+    StoreError { is_mistake, ..StoreError::outage(cause) }
+}

@@ -1,0 +1,144 @@
+//! A call with `each`: one entry for each id, and one run of the loader for those still missing.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::hash::Hash;
+use std::pin::pin;
+use std::task::Poll;
+
+use tracing::Instrument;
+
+use super::load::run_loader;
+use super::probe::Probe;
+use super::{Call, Fallible, Outcome, Shape, hit};
+use crate::cache::Cache;
+use crate::entry::Cacheable;
+use crate::family::Site;
+use crate::key::Parts;
+use crate::protect::Overloaded;
+use crate::read::Read;
+
+/// `M` is the map, or other collection of `(K, V)`, that the function returns in `R`.
+pub struct Batch<R, M, K, V> {
+    outcome: Outcome<R, M>,
+    overloaded: Option<fn() -> R>,
+    /// How one element's value is returned.
+    pub element: Shape<Option<V>, V>,
+    /// Each distinct id, with its place in `values`.
+    places: HashMap<K, usize, foldhash::fast::RandomState>,
+    values: Vec<(K, Option<V>)>,
+    /// The places that have no answer yet, in the order of the read's keys.
+    missing: Vec<usize>,
+    read: Option<Box<Read>>,
+}
+
+impl<R, M, K, V> Batch<R, M, K, V>
+where
+    M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>,
+    K: Clone + Eq + Hash,
+{
+    pub fn new(outcome: Outcome<R, M>) -> Self {
+        let element = super::probe::Returns::__shape(&&Probe::<Option<V>>::NEW);
+        let (places, values, missing) = Default::default();
+        Self { outcome, overloaded: None, element, places, values, missing, read: None }
+    }
+
+    pub fn sheds(&mut self)
+    where
+        R: Fallible<Error: From<Overloaded>>,
+    {
+        self.overloaded = Some(|| R::fail(Overloaded.into()));
+    }
+}
+
+impl<R, M, K, V> Batch<R, M, K, V>
+where
+    M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>,
+    K: Clone + Eq + Hash,
+    V: Cacheable,
+{
+    /// Looks `id` up in L1. True if it is new to this batch and has missed.
+    pub fn misses(
+        &mut self,
+        id: &K,
+        cache: Option<&Cache>,
+        site: &Site,
+        parts: &impl Parts,
+        when: bool,
+    ) -> bool {
+        let place = self.values.len();
+        if *self.places.entry(id.clone()).or_insert(place) != place {
+            return false;
+        }
+        let found = when.then(|| hit(cache, site, parts, self.element)).flatten();
+        let has_missed = found.is_none();
+        self.missing.extend(has_missed.then_some(place));
+        self.values.push((id.clone(), found.flatten()));
+        has_missed
+    }
+
+    /// Gives the function's result if the loader need not run.
+    pub async fn acquire(&mut self, call: Option<Call>) -> Option<R> {
+        self.read = call.and_then(|call| call.read);
+        if let Some(read) = &mut self.read {
+            read.nullable = true;
+            let span = read.span.clone();
+            read.acquire().instrument(span).await;
+            if let Some(overloaded) = self.overloaded.filter(|_| read.is_shed()) {
+                return Some(overloaded());
+            }
+            let mut answers = read.wanted.iter().map(|wanted| wanted.value.as_ref());
+            self.missing.retain(|place| {
+                let Some(answer) = answers.next().flatten() else { return true };
+                self.values[*place].1 = answer.downcast_ref::<V>().cloned();
+                false
+            });
+        }
+        self.missing.is_empty().then(|| self.result())
+    }
+
+    /// The ids that the loader gets.
+    pub fn missing<C: FromIterator<K>>(&self) -> C {
+        self.missing.iter().map(|place| self.values[*place].0.clone()).collect()
+    }
+
+    pub async fn load(mut self, loader: impl Future<Output = R>) -> R {
+        let mut loader = pin!(loader);
+        let loading = poll_fn(|cx| {
+            let mut result = Poll::Pending;
+            run_loader(&mut self.read, &mut || result = loader.as_mut().poll(cx));
+            result
+        });
+        match (self.outcome.split)(loading.await) {
+            Ok(rows) => self.take(rows),
+            Err(error) => {
+                self.read.iter_mut().for_each(|read| read.fail());
+                return error;
+            }
+        }
+        if let Some(read) = &mut self.read {
+            let loaded = self
+                .missing
+                .iter()
+                .map(|place| self.element.loaded(self.values[*place].1.as_ref()));
+            let (loaded, span) = (loaded.collect(), read.span.clone());
+            read.fill(loaded).instrument(span).await;
+        }
+        self.result()
+    }
+
+    /// Rows that nobody asked for are dropped, as they would be absent from a hit.
+    fn take(&mut self, rows: M) {
+        for (id, value) in rows {
+            if let Some(place) = self.places.get(&id) {
+                self.values[*place].1 = Some(value);
+            }
+        }
+    }
+
+    fn result(&mut self) -> R {
+        (self.outcome.wrap)(
+            self.values.drain(..).filter_map(|(id, value)| Some((id, value?))).collect(),
+        )
+    }
+}

@@ -1,0 +1,150 @@
+//! How a function's return type `R` wraps the value `V` that is cached, as function pointers.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::probe::Probe;
+use crate::entry::{Cacheable, Codec, Nothing, Storable, ValueType};
+use crate::family::Expiry;
+use crate::protect::Overloaded;
+use crate::read::Loaded;
+
+pub struct Shape<R, V> {
+    pub(super) wrap: fn(V) -> R,
+    /// Gives an error back whole.
+    pub(super) split: fn(R) -> Result<Option<V>, R>,
+    pub(super) none: Option<fn() -> R>,
+    pub(super) overloaded: Option<fn() -> R>,
+    pub(super) expiry: Option<fn(&V) -> Expiry>,
+    pub(super) is_empty: Option<fn(&V) -> bool>,
+}
+
+impl<R, V> Clone for Shape<R, V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<R, V> Copy for Shape<R, V> {}
+
+impl<R, V> Shape<R, V> {
+    #[inline(always)]
+    pub(super) fn new(
+        wrap: fn(V) -> R,
+        split: fn(R) -> Result<Option<V>, R>,
+        none: Option<fn() -> R>,
+    ) -> Self {
+        Self { wrap, split, none, overloaded: None, expiry: None, is_empty: None }
+    }
+
+    #[inline(always)]
+    pub fn value(self) -> Probe<V> {
+        Probe::NEW
+    }
+
+    pub fn expiry(self, expiry: fn(&V) -> Expiry) -> Self {
+        Self { expiry: Some(expiry), ..self }
+    }
+
+    pub fn empty_is_null(self, is_empty: Option<fn(&V) -> bool>) -> Self {
+        Self { is_empty, ..self }
+    }
+
+    pub fn sheds(self) -> Self
+    where
+        R: Fallible<Error: From<Overloaded>>,
+    {
+        Self { overloaded: Some(|| R::fail(Overloaded.into())), ..self }
+    }
+
+    /// Only has the compiler check that there is an error for `stale_if_error` to replace.
+    pub fn can_fail(self) -> Self
+    where
+        R: Fallible,
+    {
+        self
+    }
+}
+
+impl<V> Probe<V> {
+    pub fn in_memory(self) -> ValueType
+    where
+        V: Cacheable,
+    {
+        ValueType::of::<V>()
+    }
+
+    pub fn automatic(self) -> Codec
+    where
+        V: Storable,
+    {
+        Codec::automatic::<V>()
+    }
+
+    #[cfg(feature = "json")]
+    pub fn json(self) -> Codec
+    where
+        V: Storable,
+    {
+        Codec::json::<V>()
+    }
+}
+
+impl<R, V: Cacheable> Shape<R, V> {
+    /// What the function returns for a cached value. `missing` makes the `not_found` error.
+    #[inline(always)]
+    pub(super) fn answer(&self, value: &dyn Any, missing: impl FnOnce() -> Option<R>) -> Option<R> {
+        if let Some(value) = value.downcast_ref::<V>() {
+            return Some((self.wrap)(value.clone()));
+        }
+        // A function that shares the entry may have only the other way to say "nothing".
+        match (value.downcast_ref::<Nothing>()?, self.none) {
+            (Nothing::None, Some(none)) => Some(none()),
+            _ => missing().or_else(|| self.none.map(|none| none())),
+        }
+    }
+
+    /// The cache keeps the clone, which has no spare capacity.
+    pub(super) fn loaded(&self, value: Option<&V>) -> Loaded {
+        let Some(value) = value else { return nothing(Nothing::None) };
+        let expiry = match self.expiry.map_or(Expiry::Normal, |expiry| expiry(value)) {
+            Expiry::Normal if self.is_empty.is_some_and(|is_empty| is_empty(value)) => Expiry::Null,
+            chosen => chosen,
+        };
+        Loaded { value: Arc::new(value.clone()), expiry }
+    }
+}
+
+pub(super) fn nothing(kind: Nothing) -> Loaded {
+    Loaded { value: Arc::new(kind), expiry: Expiry::Null }
+}
+
+/// How the return type `R` of a batch or a writer wraps its `Ok` value `T`.
+pub struct Outcome<R, T> {
+    pub wrap: fn(T) -> R,
+    pub split: fn(R) -> Result<T, R>,
+}
+
+#[diagnostic::on_unimplemented(
+    message = "this option needs a function that returns a `Result`, but it returns `{Self}`",
+    label = "there is no error here",
+    note = "return a `Result`, or remove `not_found`, `stale_if_error` or `shed_after`"
+)]
+pub trait Fallible {
+    type Error;
+    fn fail(error: Self::Error) -> Self;
+    fn error(&self) -> Option<&Self::Error>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E> Fallible for Result<T, E> {
+    type Error = E;
+
+    fn fail(error: E) -> Self {
+        Err(error)
+    }
+
+    fn error(&self) -> Option<&E> {
+        self.as_ref().err()
+    }
+}

@@ -1,0 +1,66 @@
+//! Deployments of several servers.
+
+use crate::{Redis, wait_until};
+
+/// Three primaries that share the slots evenly.
+pub struct Cluster {
+    pub nodes: Vec<Redis>,
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let config = ["cluster-enabled yes", "cluster-node-timeout 2000"];
+        let nodes: Vec<Redis> = (0..3).map(|_| Redis::with(&config)).collect();
+        for (at, node) in nodes.iter().enumerate() {
+            let slots =
+                (0..16_384).filter(|slot| slot * 3 / 16_384 == at).map(|slot| slot.to_string());
+            node.command(
+                &["CLUSTER".into(), "ADDSLOTS".into()].into_iter().chain(slots).collect::<Vec<_>>(),
+            );
+            node.command(&["CLUSTER", "SET-CONFIG-EPOCH", &(at + 1).to_string()]);
+        }
+        for node in &nodes[1..] {
+            node.command(&["CLUSTER", "MEET", "127.0.0.1", &nodes[0].port.to_string()]);
+        }
+        let is_up = |node: &Redis| node.command(&["CLUSTER", "INFO"]).contains("cluster_state:ok");
+        wait_until("the Cluster is up", || nodes.iter().all(is_up));
+        Self { nodes }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis-cluster://127.0.0.1:{}", self.nodes[0].port)
+    }
+}
+
+/// A primary, its replica, and one Sentinel that watches them under the name `main`.
+pub struct Sentinel {
+    pub servers: [Redis; 2],
+    pub sentinel: Redis,
+}
+
+impl Sentinel {
+    pub fn start() -> Self {
+        let primary = Redis::start();
+        let replica = Redis::with(&[&format!("replicaof 127.0.0.1 {}", primary.port)]);
+        wait_until("the replica is in sync", || replica.info("master_link_status") == "up");
+        let sentinel = Redis::with(&[
+            &format!("sentinel monitor main 127.0.0.1 {} 1", primary.port),
+            "sentinel down-after-milliseconds main 1500",
+            "sentinel failover-timeout main 3000",
+        ]);
+        wait_until("Sentinel knows the replica", || {
+            sentinel.command(&["SENTINEL", "REPLICAS", "main"]).contains("master-link-status\nok")
+        });
+        Self { servers: [primary, replica], sentinel }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis-sentinel://127.0.0.1:{}?sentinelServiceName=main", self.sentinel.port)
+    }
+
+    /// The place in `servers` of the primary, by Sentinel's word.
+    pub fn primary(&self) -> usize {
+        let address = self.sentinel.command(&["SENTINEL", "get-master-addr-by-name", "main"]);
+        usize::from(address.ends_with(&format!("\n{}", self.servers[1].port)))
+    }
+}

@@ -1,0 +1,12 @@
+//! Real Redis servers on free loopback ports, for tests and examples. Each is killed when its
+//! handle is dropped.
+//!
+//! The server is the program in `REDIS_SERVER`, or else `redis-server` from `PATH`.
+
+mod groups;
+mod proxy;
+mod redis;
+
+pub use groups::{Cluster, Sentinel};
+pub use proxy::{Proxy, Traffic};
+pub use redis::{Redis, free_port, wait_until};

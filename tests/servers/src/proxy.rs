@@ -1,0 +1,114 @@
+//! A loopback proxy in front of a server, which can hold back what the server sends.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use crate::Redis;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    /// Connections that have subscribed.
+    Notices,
+    /// All others.
+    Replies,
+}
+
+struct Connection {
+    client: TcpStream,
+    has_subscribed: AtomicBool,
+    is_held: AtomicBool,
+}
+
+type Connections = Arc<Mutex<Vec<Arc<Connection>>>>;
+
+pub struct Proxy {
+    port: u16,
+    connections: Connections,
+}
+
+impl Proxy {
+    pub fn to(server: &Redis) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let (port, target) = (listener.local_addr().expect("an address").port(), server.port);
+        let connections = Connections::default();
+        let all = Arc::downgrade(&connections);
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Some(all) = all.upgrade() else { return };
+                if let Ok(server) = TcpStream::connect(("127.0.0.1", target)) {
+                    all.lock().expect("not poisoned").push(join(client, server));
+                }
+            }
+        });
+        Self { port, connections }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// The connections that are open now go silent, but stay open.
+    pub fn hold(&self, traffic: Traffic) {
+        self.each(traffic, |connection| connection.is_held.store(true, SeqCst));
+    }
+
+    pub fn release(&self, traffic: Traffic) {
+        self.each(traffic, |connection| connection.is_held.store(false, SeqCst));
+    }
+
+    /// Closes them, and loses what was held.
+    pub fn cut(&self, traffic: Traffic) {
+        self.each(traffic, |connection| _ = connection.client.shutdown(Shutdown::Both));
+        self.release(traffic);
+    }
+
+    fn each(&self, traffic: Traffic, action: impl Fn(&Connection)) {
+        let connections = self.connections.lock().expect("not poisoned");
+        let matching = connections
+            .iter()
+            .filter(|c| c.has_subscribed.load(SeqCst) == (traffic == Traffic::Notices));
+        matching.for_each(|connection| action(connection));
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut(Traffic::Notices);
+        self.cut(Traffic::Replies);
+    }
+}
+
+fn join(client: TcpStream, server: TcpStream) -> Arc<Connection> {
+    let connection =
+        Arc::new(Connection { client, has_subscribed: false.into(), is_held: false.into() });
+    let (up, down, server) = (connection.clone(), connection.clone(), Arc::new(server));
+    let from_server = server.clone();
+    thread::spawn(move || {
+        copy(&up.client, &server, |bytes| {
+            up.has_subscribed.fetch_or(bytes.windows(9).any(|word| word == b"SUBSCRIBE"), SeqCst);
+        });
+    });
+    thread::spawn(move || {
+        copy(&from_server, &down.client, |_| {
+            while down.is_held.load(SeqCst) {
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+    });
+    connection
+}
+
+fn copy(mut from: &TcpStream, mut to: &TcpStream, before_each: impl Fn(&[u8])) {
+    let (mut buffer, _) = (vec![0; 64 << 10], to.set_nodelay(true));
+    while let Ok(len @ 1..) = from.read(&mut buffer) {
+        before_each(&buffer[..len]);
+        if to.write_all(&buffer[..len]).is_err() {
+            break;
+        }
+    }
+    let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
+}
