@@ -1,0 +1,115 @@
+//! One adaptor for each cache, and the means to put all of them through the same work.
+
+pub mod amalgam;
+pub mod cached;
+pub mod cachekit;
+pub mod floors;
+pub mod moka;
+pub mod multi_tier;
+pub mod ours;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::bench::{Bench, Sampler};
+use crate::data::Item;
+use crate::measure::isolated;
+
+/// Entries that a peer's L1 may hold: more than any timed work uses, so that none of them evicts.
+const CAPACITY: u64 = 100_000;
+/// Longer than any section, so that nothing expires or refreshes.
+const TTL: Duration = Duration::from_secs(1_800);
+
+/// A cache in front of the database.
+pub trait Peer<K, V>: Send + Sync + 'static {
+    fn get(&self, key: &K) -> impl Future<Output = Result<V>> + Send;
+}
+
+/// A cache whose instances meet in Redis.
+pub trait Shared: Peer<u64, Item> + Sized {
+    const PROFILE: Profile;
+
+    /// A new instance, with nothing in its memory.
+    async fn connect(url: &str) -> Result<Arc<Self>>;
+
+    fn invalidate(&self, id: u64) -> impl Future<Output = Result<()>> + Send;
+
+    /// Ends background work that would hold up the next reader of the same keys.
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Profile {
+    pub name: &'static str,
+    pub kind: Kind,
+    /// It takes a lock in Redis before it loads.
+    pub locks: bool,
+    /// An invalidation reaches the memory of other instances.
+    pub broadcasts: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    TwoLevel,
+    RedisOnly,
+    /// Not a cache library: the least that the work can cost.
+    Floor,
+}
+
+/// Work for any cache on Redis, which yields `N` figures.
+pub trait Workload<const N: usize>: Sync {
+    fn admits(&self, profile: Profile) -> bool {
+        profile.kind != Kind::Floor
+    }
+
+    /// Runs once for each peer, before the first round.
+    async fn prepare<P: Shared>(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn sample<P: Shared>(&self) -> Result<[f64; N]>;
+}
+
+/// Everyone whom `work` admits, ours first.
+pub fn enter_all<const N: usize>(
+    work: &impl Workload<N>,
+) -> Result<(Vec<Profile>, Vec<Sampler<'_, N>>)> {
+    let entries = [
+        enter::<ours::Instance, N>(work)?,
+        enter::<cached::OnRedis<false>, N>(work)?,
+        enter::<cached::OnRedis<true>, N>(work)?,
+        enter::<multi_tier::MultiTier, N>(work)?,
+        enter::<amalgam::Amalgam<Item>, N>(work)?,
+        enter::<cachekit::Kit, N>(work)?,
+        enter::<floors::BareRedis, N>(work)?,
+    ];
+    Ok(entries.into_iter().flatten().unzip())
+}
+
+fn enter<P: Shared, const N: usize>(
+    work: &impl Workload<N>,
+) -> Result<Option<(Profile, Sampler<'_, N>)>> {
+    if !work.admits(P::PROFILE) {
+        return Ok(None);
+    }
+    isolated(work.prepare::<P>()).context(P::PROFILE.name)?;
+    let sampler = || isolated(work.sample::<P>()).context(P::PROFILE.name);
+    Ok(Some((P::PROFILE, Box::new(sampler))))
+}
+
+/// The medians of everyone whom `work` admits, ours first.
+pub fn compare<const N: usize>(
+    bench: &Bench,
+    what: &str,
+    rounds: usize,
+    work: &impl Workload<N>,
+) -> Result<Vec<(Profile, [f64; N])>> {
+    bench.begin(what, 0);
+    let (profiles, mut samplers) = enter_all(work)?;
+    let medians = bench.interleave(what, rounds, &mut samplers)?;
+    Ok(profiles.into_iter().zip(medians).collect())
+}

@@ -1,0 +1,115 @@
+//! The product, through its attribute and with default settings. It locks across instances and
+//! broadcasts invalidations.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use cached_runtime::{Cache, FamilyStats, key, two_level_cached};
+use uuid::Uuid;
+
+use super::{Kind, Peer, Profile, Shared};
+use crate::data::Item;
+use crate::database;
+
+/// Functions on the installed cache, which is how most programs call them.
+pub struct Installed;
+
+impl Installed {
+    /// Installs a cache the first time, and empties it after that.
+    pub async fn empty(url: &str) -> Result<Arc<Self>> {
+        if let Some(cache) = Cache::current() {
+            cache.invalidate_prefix("l1:").await;
+        } else {
+            // Under a namespace, so that it hears no other section's notices.
+            let builder = Cache::builder().redis(url).namespace("installed");
+            builder.build().await?.install()?;
+        }
+        Ok(Arc::new(Self))
+    }
+}
+
+/// Takes the key's type and how to take it apart, then the function that is called with it.
+macro_rules! installed {
+    ($($key:ty, $parts:pat => $template:tt ($($name:ident: $type:ty),*) -> $value:ty;)*) => {$(
+        impl Peer<$key, $value> for Installed {
+            async fn get(&self, $parts: &$key) -> Result<$value> {
+                #[two_level_cached(key = $template, l1_ttl = "30m", l2_ttl = "30m")]
+                async fn get($($name: $type),*) -> $value {
+                    // A tuple of one hashes as its element does.
+                    database::load(&($($name,)*)).await
+                }
+                Ok(get($($name),*).await)
+            }
+        }
+    )*};
+}
+
+installed! {
+    u64, &id => "l1:integer:<id>" (id: u64) -> u64;
+    u64, &id => "l1:integer-arc:<id>" (id: u64) -> Arc<u64>;
+    u64, &id => "l1:item:<id>" (id: u64) -> Item;
+    String, name => "l1:string:<name>" (name: &str) -> u64;
+    String, name => "l1:string-arc:<name>" (name: &str) -> Arc<u64>;
+    Uuid, &id => "l1:uuid:<id>" (id: Uuid) -> u64;
+    Uuid, &id => "l1:uuid-arc:<id>" (id: Uuid) -> Arc<u64>;
+    (u32, u64), &(shop, id) => "l1:pair:<shop>:<id>" (shop: u32, id: u64) -> u64;
+    (u32, u64), &(shop, id) => "l1:pair-arc:<shop>:<id>" (shop: u32, id: u64) -> Arc<u64>;
+}
+
+/// One of several instances in the process.
+pub struct Instance(Cache);
+
+#[two_level_cached(key = "product:<id>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
+async fn product(cache: &Cache, id: u64) -> Item {
+    database::load(&id).await
+}
+
+impl Peer<u64, Item> for Instance {
+    async fn get(&self, &id: &u64) -> Result<Item> {
+        Ok(product(&self.0, id).await)
+    }
+}
+
+impl Shared for Instance {
+    const PROFILE: Profile =
+        Profile { name: "ours", kind: Kind::TwoLevel, locks: true, broadcasts: true };
+
+    async fn connect(url: &str) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(connect(url).await?)))
+    }
+
+    async fn invalidate(&self, id: u64) -> Result<()> {
+        self.0.invalidate(key!("product:<id>")).await;
+        Ok(())
+    }
+}
+
+pub async fn connect(url: &str) -> Result<Cache> {
+    Ok(Cache::builder().redis(url).build().await?)
+}
+
+/// An L1 with nothing behind it, so that a key it does not hold is a load.
+pub struct L1Alone(pub Cache);
+
+#[two_level_cached(key = "local:<id>", l1_ttl = "30m", l2_ttl = "off", cache = cache)]
+pub async fn local(cache: &Cache, id: u64) -> u64 {
+    database::load(&id).await
+}
+
+impl L1Alone {
+    pub async fn with_capacity(bytes: u64) -> Result<Self> {
+        Ok(Self(Cache::builder().l1_capacity(bytes).build().await?))
+    }
+
+    pub fn stats(&self) -> Result<FamilyStats> {
+        let stats = self.0.stats();
+        let family = stats.family("local:<id>").context("no figures")?;
+        Ok(family.clone())
+    }
+}
+
+impl Peer<u64, u64> for L1Alone {
+    async fn get(&self, &id: &u64) -> Result<u64> {
+        Ok(local(&self.0, id).await)
+    }
+}

@@ -1,0 +1,73 @@
+//! The sections, in the order in which they run.
+
+mod batch;
+mod behaviour;
+mod build_time;
+mod hit_ratio;
+mod invalidation_cost;
+mod l1;
+pub mod memory;
+mod stampede;
+mod throughput;
+mod wide;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::bench::Bench;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Section {
+    /// L1 hits, by key, value, spread and threads
+    L1,
+    /// L1 hits of a 1 KB struct, against a bare clone
+    L1Struct,
+    /// L1 hit ratio, against moka
+    HitRatio,
+    /// L2 hits with 256 callers
+    L2,
+    /// L2 hits with one caller, against a bare GET
+    L2Single,
+    /// Cold misses with 256 callers
+    Cold,
+    /// 1,000 callers on four instances miss one key
+    Stampede,
+    /// A batch of 100 from L2, against single calls
+    Batch,
+    /// Invalidations with 256 callers
+    Invalidations,
+    /// What an invalidation costs as the cache grows, and how soon its notice arrives
+    InvalidationCost,
+    /// Forced races, a stampede and a frozen Redis
+    Behaviour,
+    /// Resident memory under distinct keys and through an outage (Linux)
+    Memory,
+    /// Every other feature, at two key counts
+    Wide,
+    /// Values from 8 bytes to 1 MB
+    Sizes,
+    /// Building a crate with 200 annotated functions
+    BuildTime,
+}
+
+impl Section {
+    pub fn run(self, bench: &Bench) -> Result<()> {
+        match self {
+            Self::L1 => l1::cells(bench),
+            Self::L1Struct => l1::large_struct(bench),
+            Self::HitRatio => hit_ratio::run(bench),
+            Self::L2 => throughput::l2_hits(bench),
+            Self::L2Single => throughput::l2_hits_alone(bench),
+            Self::Cold => throughput::cold_misses(bench),
+            Self::Stampede => stampede::run(bench),
+            Self::Batch => batch::run(bench),
+            Self::Invalidations => throughput::invalidations(bench),
+            Self::InvalidationCost => invalidation_cost::run(bench),
+            Self::Behaviour => behaviour::run(bench),
+            Self::Memory => memory::run(bench),
+            Self::Wide => wide::features(bench),
+            Self::Sizes => wide::sizes(bench),
+            Self::BuildTime => build_time::run(bench),
+        }
+    }
+}
