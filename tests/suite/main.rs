@@ -4,4 +4,20 @@
 #[macro_use]
 mod world;
 
+mod batches;
+mod crowds;
+mod dependencies;
+mod deployments;
+mod expiry;
+mod keys;
+mod known_keys;
+mod limits;
+mod notices;
+mod operation;
+mod outages;
+mod runtimes;
+mod setup;
 mod signatures;
+mod stale;
+mod values;
+mod writers;

@@ -72,11 +72,11 @@ impl Node {
             ended: Default::default(),
             task: running.abort_handle(),
         };
-        let (ended, server, password) = (node.ended.clone(), server.clone(), base.password.clone());
+        let (ended, server) = (node.ended.clone(), server.clone());
         tokio::spawn(async move {
             let error =
                 running.await.ok().and_then(Result::err).unwrap_or_else(Error::new_canceled);
-            let _ = ended.set(connection_error(&error, &server, password.as_deref()));
+            let _ = ended.set(connection_error(&error, &server));
         });
         node.call(Command::new("PING", [])).await?;
         Ok(node)
@@ -146,21 +146,23 @@ pub(super) fn refusal(reply: &str) -> StoreError {
     StoreError { is_mistake: passing.is_none(), detail, summary: format!("Redis said {code}") }
 }
 
-fn connection_error(error: &Error, server: &Server, password: Option<&str>) -> StoreError {
-    let details = error.details();
-    let mut cause = format!("{server}: {details}");
-    // A server that lacks AUTH quotes the arguments back.
-    if let Some(password) = password.filter(|_| *error.kind() != ErrorKind::IO) {
-        cause = format!("{server}: {}", details.replace(password, "***"));
-    }
+fn connection_error(error: &Error, server: &Server) -> StoreError {
+    let mut cause = error.details().to_owned();
     let is_mistake = match error.kind() {
-        ErrorKind::IO => ["certificate", "corrupt message"].iter().any(|tls| details.contains(tls)),
+        // That is how rustls reports a bad certificate or handshake.
+        ErrorKind::IO => cause.contains("InvalidData"),
         ErrorKind::Timeout | ErrorKind::Canceled => false,
+        ErrorKind::Protocol => {
+            cause = "the server does not speak the Redis protocol".into();
+            true
+        }
         ErrorKind::Unknown | ErrorKind::Cluster => {
-            ["ERR", "NOPERM", "DENIED"].iter().any(|code| details.starts_with(code))
-                && refusal(details).is_mistake
+            ["ERR", "NOPERM", "DENIED"].iter().any(|code| cause.starts_with(code))
+                && refusal(&cause).is_mistake
         }
         _ => true,
     };
-    StoreError { is_mistake, ..StoreError::outage(cause) }
+    // A server that lacks AUTH quotes the password back.
+    let cause = cause.split(", with args").next().unwrap_or_default();
+    StoreError { is_mistake, ..StoreError::outage(format!("{server}: {cause}")) }
 }

@@ -46,7 +46,9 @@ impl Target {
         };
         // Otherwise the start of the password would be taken for the host, and be logged.
         let after_host = rest.find(['/', '?', '#']).map_or("", |at| &rest[at..]);
-        if after_host.split('=').next().is_some_and(|path| path.contains('@')) {
+        if after_host.split('?').next().is_some_and(|path| path.contains('@'))
+            || (layout.is_empty() && after_host.contains('@'))
+        {
             return Err(malformed("there is an `@` after the host"));
         }
         let path = after_host.split(['?', '#']).next().unwrap_or_default().trim_matches('/');

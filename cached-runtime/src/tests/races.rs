@@ -1,0 +1,345 @@
+//! Orders of events that a rule of the protocol exists for. Each is forced, by holding one step.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::rows::{Kind, Rows};
+use super::tapped::{Step, Tap, Tapped};
+use crate::store::{Op, Store};
+use crate::{Breaker, Cache, L2State, Mode};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+type Matches = Box<dyn Fn(&Step) -> bool + Send>;
+
+struct Trap {
+    is_after: bool,
+    matches: Matches,
+    sprung: oneshot::Sender<()>,
+    released: oneshot::Receiver<()>,
+}
+
+/// Holds one step until it is dropped.
+struct Hold {
+    sprung: oneshot::Receiver<()>,
+    _release: oneshot::Sender<()>,
+}
+
+impl Hold {
+    async fn reached(&mut self) {
+        timeout(PATIENCE, &mut self.sprung).await.expect("the step never came").unwrap();
+    }
+}
+
+#[derive(Default)]
+struct Traps(Mutex<Vec<Trap>>);
+
+impl Traps {
+    fn set(&self, is_after: bool, matches: impl Fn(&Step) -> bool + Send + 'static) -> Hold {
+        let ((spring, sprung), (release, released)) = (oneshot::channel(), oneshot::channel());
+        self.0.lock().push(Trap { is_after, matches: Box::new(matches), sprung: spring, released });
+        Hold { sprung, _release: release }
+    }
+
+    fn pass(&self, is_after: bool, step: &Step) -> BoxFuture<'static, ()> {
+        let mut traps = self.0.lock();
+        let at = traps.iter().position(|trap| trap.is_after == is_after && (trap.matches)(step));
+        let trap = at.map(|at| traps.remove(at));
+        Box::pin(async move {
+            if let Some(Trap { sprung, released, .. }) = trap {
+                let _ = sprung.send(());
+                let _ = released.await;
+            }
+        })
+    }
+}
+
+impl Tap for Traps {
+    fn before(&self, step: &Step) -> BoxFuture<'static, ()> {
+        self.pass(false, step)
+    }
+
+    fn after(&self, step: &Step) -> BoxFuture<'static, ()> {
+        self.pass(true, step)
+    }
+}
+
+struct Instance {
+    cache: Cache,
+    network: Tapped,
+    traps: Arc<Traps>,
+    rows: Arc<Rows>,
+    queries: Arc<Traps>,
+}
+
+/// Three instances on one database.
+async fn instances(store: Arc<dyn Store>) -> [Instance; 3] {
+    let queries = Arc::<Traps>::default();
+    let gate = queries.clone();
+    let rows = Rows::new(Box::new(move || {
+        let held = gate.pass(true, &Step::Connect);
+        Box::pin(async move {
+            held.await;
+            true
+        })
+    }));
+    let instance = async || {
+        let traps = Arc::<Traps>::default();
+        let network = Tapped::new(store.clone(), traps.clone());
+        Instance {
+            cache: network.patient().await,
+            network,
+            traps,
+            rows: rows.clone(),
+            queries: queries.clone(),
+        }
+    };
+    [instance().await, instance().await, instance().await]
+}
+
+impl Instance {
+    fn start(&self, kind: Kind) -> JoinHandle<u64> {
+        let read = self.rows.read(&self.cache, kind, 0);
+        tokio::spawn(async {
+            timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0]
+        })
+    }
+
+    async fn read(&self, kind: Kind) -> u64 {
+        self.start(kind).await.unwrap()
+    }
+
+    /// Starts a call, and holds its query after it has read the row.
+    async fn start_slow(&self, kind: Kind) -> (JoinHandle<u64>, Hold) {
+        let mut query = self.queries.set(true, |_| true);
+        let call = self.start(kind);
+        query.reached().await;
+        (call, query)
+    }
+
+    async fn write(&self) {
+        self.rows.write(0);
+        self.cache.invalidate("row:0").await;
+    }
+
+    /// Writes, and holds the invalidation before it reaches the store.
+    async fn write_undelivered(&self, by_prefix: bool) -> Hold {
+        let mut delivery = self.traps.set(false, |step| matches!(step, Step::Delete { .. }));
+        let cache = self.cache.clone();
+        self.rows.write(0);
+        tokio::spawn(async move {
+            if by_prefix {
+                cache.invalidate_prefix("row:").await
+            } else {
+                cache.invalidate("row:0").await
+            }
+        });
+        delivery.reached().await;
+        delivery
+    }
+
+    fn hold_notices(&self) -> Hold {
+        self.traps.set(false, |step| matches!(step, Step::Notice(_)))
+    }
+
+    fn hold_reply_to_get(&self, key: &'static str) -> Hold {
+        self.traps.set(true, move |step| matches!(step, Step::Run(ops) if matches!(&ops[0], Op::Get(k) if **k == *key)))
+    }
+
+    fn count(&self, figure: fn(&crate::FamilyStats) -> u64) -> u64 {
+        self.cache.stats().families.iter().map(figure).sum()
+    }
+}
+
+async fn until(holds: impl Fn() -> bool) {
+    let waiting = async {
+        while !holds() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(PATIENCE, waiting).await.expect("it never happened");
+}
+
+const SHARED: [Kind; 5] = [Kind::Plain, Kind::Declared, Kind::Learnt, Kind::Nested, Kind::Batch];
+
+on_both_stores! {
+    async fn a_reply_that_an_invalidation_overtakes_stays_out_of_l1(store) {
+        let [a, b, _] = instances(store).await;
+        for (version, (kind, key)) in (0..).zip([(Kind::Plain, "row:0"), (Kind::Declared, "declared:0"), (Kind::Declared, "row:0%dep")]) {
+            b.read(kind).await;
+            a.cache.set_mode(Mode::L2Only);
+            a.cache.set_mode(Mode::Both);
+            let mut reply = a.hold_reply_to_get(key);
+            let call = a.start(kind);
+            reply.reached().await;
+            a.write().await;
+            drop(reply);
+            call.await.unwrap();
+            assert_eq!(a.read(kind).await, version + 1);
+            until(|| b.count(|f| f.entries) == 0).await;
+        }
+    }
+
+    async fn a_fill_reply_that_an_invalidation_overtakes_stays_out_of_l1(store) {
+        let [a, ..] = instances(store).await;
+        let mut reply = a.traps.set(true, |step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Replace { .. })));
+        let call = a.start(Kind::Plain);
+        reply.reached().await;
+        a.write().await;
+        drop(reply);
+        assert_eq!((call.await.unwrap(), a.read(Kind::Plain).await), (0, 1));
+    }
+
+    async fn an_overtaken_load_reaches_no_other_instance_even_before_its_notice(store) {
+        let [slow, writer, reader] = instances(store).await;
+        let _deaf = slow.hold_notices();
+        reader.cache.set_mode(Mode::L2Only);
+        for (version, kind) in (1..).zip(SHARED) {
+            let (call, query) = slow.start_slow(kind).await;
+            writer.write().await;
+            // The marker is made anew before the slow load can look at it.
+            writer.read(Kind::Stale).await;
+            drop(query);
+            assert_eq!((call.await.unwrap(), reader.read(kind).await), (version - 1, version), "{kind:?}");
+            writer.cache.invalidate_prefix("").await;
+        }
+    }
+
+    async fn a_fill_needs_the_token_that_it_began_under(store) {
+        let [first, second, reader] = instances(store).await;
+        let _deaf = first.hold_notices();
+        let (old, old_query) = first.start_slow(Kind::Plain).await;
+        second.write().await;
+        let (new, new_query) = second.start_slow(Kind::Plain).await;
+        drop(old_query);
+        assert_eq!((old.await.unwrap(), reader.cache.inspect("row:0").await.l2), (0, L2State::NoValue));
+        assert_eq!(first.count(|f| f.entries), 0, "a refused fill stays out of L1 too");
+        drop(new_query);
+        assert_eq!((new.await.unwrap(), reader.read(Kind::Plain).await), (1, 1));
+    }
+
+    async fn a_takeover_keeps_the_token_so_a_slow_holder_loses_nothing(store) {
+        let [slow, next, reader] = instances(store).await;
+        let is_renewal = |step: &Step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Patch { .. }));
+        let renewals: Vec<Hold> = (0..3).map(|_| slow.traps.set(false, is_renewal)).collect();
+        let (first, first_query) = slow.start_slow(Kind::Plain).await;
+        let (_second, _second_query) = next.start_slow(Kind::Plain).await;
+        drop((renewals, first_query));
+        assert_eq!((first.await.unwrap(), reader.read(Kind::Plain).await, reader.count(|f| f.l2_hits)), (0, 0, 1));
+    }
+
+    async fn l2_is_not_believed_while_an_invalidation_is_undelivered(store) {
+        let [a, ..] = instances(store).await;
+        for (version, (kind, by_prefix)) in (1..).zip([(Kind::Plain, true), (Kind::Declared, true), (Kind::Declared, false)]) {
+            a.read(kind).await;
+            let delivery = a.write_undelivered(by_prefix).await;
+            assert_eq!(a.read(kind).await, version, "{kind:?}");
+            drop(delivery);
+            a.cache.invalidate_prefix("").await;
+        }
+        a.read(Kind::Plain).await;
+        let delivery = a.write_undelivered(false).await;
+        let call = a.start(Kind::Plain);
+        sleep(Duration::from_millis(50)).await;
+        drop(delivery);
+        assert_eq!(call.await.unwrap(), 4);
+    }
+
+    async fn a_prefix_deletes_entries_then_markers_and_publishes_last(store) {
+        let [writer, reader, _] = instances(store).await;
+        reader.read(Kind::Plain).await;
+        let mut scanned = writer.traps.set(true, |step| matches!(step, Step::Scan { .. }));
+        let cache = writer.cache.clone();
+        writer.rows.write(0);
+        let invalidation = tokio::spawn(async move { cache.invalidate_prefix("row:").await });
+        scanned.reached().await;
+        // It makes its marker after the first scan, and builds on an entry that is about to go.
+        assert_eq!(reader.read(Kind::Nested).await, 0);
+        assert_eq!(reader.count(|f| f.entries), 2, "no notice has gone out yet");
+        drop(scanned);
+        invalidation.await.unwrap();
+        until(|| reader.count(|f| f.entries) == 0).await;
+        assert_eq!((reader.read(Kind::Nested).await, reader.read(Kind::Plain).await), (1, 1));
+    }
+
+    async fn a_load_that_may_fill_l2_joins_no_flight(store) {
+        let [a, writer, _] = instances(store).await;
+        let _deaf = a.hold_notices();
+        let (_inner, _query) = a.start_slow(Kind::Plain).await;
+        writer.write().await;
+        assert_eq!(a.read(Kind::Nested).await, 1);
+    }
+
+    async fn claiming_an_outdated_entry_does_not_revive_it(store) {
+        let [a, b, _] = instances(store).await;
+        a.read(Kind::Declared).await;
+        a.write().await;
+        let (_reload, query) = a.start_slow(Kind::Declared).await;
+        let call = b.start(Kind::Declared);
+        until(|| b.count(|f| f.waits) > 0 || call.is_finished()).await;
+        drop(query);
+        assert_eq!(call.await.unwrap(), 1);
+    }
+
+    async fn a_marker_that_an_inner_call_made_proves_nothing_about_an_earlier_read(store) {
+        let [a, writer, reader] = instances(store).await;
+        let _deaf = a.hold_notices();
+        // An old marker for the other row, so that only row 0 is in doubt.
+        reader.rows.read(&reader.cache, Kind::Declared, 1).await.unwrap();
+        sleep(Duration::from_millis(300)).await;
+        let (call, query) = a.start_slow(Kind::NestedLearnt).await;
+        writer.write().await;
+        drop(query);
+        assert_eq!((call.await.unwrap(), reader.read(Kind::NestedLearnt).await), (0, 1));
+    }
+
+    async fn who_joins_after_an_invalidation_of_a_name_learnt_later_starts_anew(store) {
+        let [a, ..] = instances(store).await;
+        for (version, other_invalidations) in [(1, 0), (2, 20_000)] {
+            a.cache.invalidate("learnt:0").await;
+            a.cache.set_mode(Mode::L1Only);
+            let (first, query) = a.start_slow(Kind::Learnt).await;
+            a.write().await;
+            // Enough of these push the name out of the log.
+            a.cache.invalidate_many((0..other_invalidations).map(|n| format!("other:{n}"))).await;
+            let second = a.start(Kind::Learnt);
+            until(|| a.count(|f| f.waits) == version).await;
+            drop(query);
+            assert_eq!((first.await.unwrap(), second.await.unwrap()), (version - 1, version));
+        }
+    }
+
+    async fn l1_is_cleared_only_once_the_subscription_is_back(store) {
+        let [a, writer, _] = instances(store).await;
+        let mut reconnection = a.traps.set(false, |step| matches!(step, Step::Connect));
+        a.network.disconnect();
+        reconnection.reached().await;
+        a.read(Kind::Plain).await;
+        let (_call, query) = a.start_slow(Kind::Declared).await;
+        writer.write().await;
+        drop(reconnection);
+        until(|| a.cache.stats().breaker == Breaker::Closed).await;
+        drop(query);
+        assert_eq!((a.read(Kind::Plain).await, a.read(Kind::Declared).await), (1, 1));
+    }
+
+    async fn a_key_that_comes_back_is_not_read_before_its_replay(store) {
+        let [a, b, _] = instances(store.clone()).await;
+        b.read(Kind::Declared).await;
+        let session = store.connect("", Arc::new(|_| ())).await.unwrap();
+        let Some(crate::store::Reply::Found(value)) = session.run(vec![Op::Get("row:0%dep".into())]).await.pop() else { panic!() };
+        a.write().await;
+        session.run(vec![Op::Create { key: "row:0%dep".into(), value, ttl: PATIENCE }]).await;
+        let mut replay = a.traps.set(false, |step| matches!(step, Step::Delete { .. }));
+        a.network.change_history();
+        a.network.disconnect();
+        replay.reached().await;
+        assert_eq!(a.read(Kind::Declared).await, 1);
+    }
+}

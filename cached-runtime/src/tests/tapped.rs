@@ -1,0 +1,163 @@
+//! A store with a tap on every step, which a test can delay, hold or watch.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::mpsc::unbounded_channel;
+
+use crate::key::Name;
+use crate::store::{
+    Answered, Cursor, Event, Listener, Op, Page, Pong, Reply, Session, Store, StoreError,
+};
+use crate::{Cache, CacheBuilder};
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Connect,
+    Run(Vec<Op>),
+    Delete { keys: Vec<Name>, notice: Option<Bytes> },
+    Scan { suffix: String },
+    Notice(Bytes),
+}
+
+pub trait Tap: Send + Sync + 'static {
+    /// Called as the step is issued. The step waits for the future.
+    fn before(&self, step: &Step) -> BoxFuture<'static, ()>;
+    /// Called as the step has taken effect. Its reply waits for the future.
+    fn after(&self, step: &Step) -> BoxFuture<'static, ()>;
+}
+
+#[derive(Clone)]
+pub struct Tapped {
+    store: Arc<dyn Store>,
+    tap: Arc<dyn Tap>,
+    listener: Arc<Mutex<Option<Listener>>>,
+    history: Arc<Mutex<String>>,
+}
+
+impl Tapped {
+    pub fn new(store: Arc<dyn Store>, tap: Arc<dyn Tap>) -> Self {
+        Self { store, tap, listener: Arc::default(), history: Arc::default() }
+    }
+
+    pub async fn build(&self, builder: CacheBuilder) -> Cache {
+        builder.build_on(Box::new(self.clone())).await.unwrap()
+    }
+
+    pub async fn patient(&self) -> Cache {
+        self.build(Cache::builder().timeout(Duration::from_secs(30))).await
+    }
+
+    /// Ends the session, and loses the notices that are on their way.
+    pub fn disconnect(&self) {
+        if let Some(listener) = self.listener.lock().take() {
+            listener(Event::Lost(StoreError::outage("cut")));
+        }
+    }
+
+    /// Makes the next session look like that of a restarted server.
+    pub fn change_history(&self) {
+        self.history.lock().push('+');
+    }
+}
+
+impl Store for Tapped {
+    fn connect<'a>(
+        &'a self,
+        prefix: &'a str,
+        listener: Listener,
+    ) -> Answered<'a, Box<dyn Session>> {
+        Box::pin(async move {
+            self.tap.before(&Step::Connect).await;
+            *self.listener.lock() = Some(listener.clone());
+            let ((sender, mut events), this) = (unbounded_channel(), self.clone());
+            tokio::spawn(async move {
+                while let Some(Event::Notice(notice)) = events.recv().await {
+                    let step = Step::Notice(notice.clone());
+                    this.tap.before(&step).await;
+                    if this
+                        .listener
+                        .lock()
+                        .as_ref()
+                        .is_some_and(|current| Arc::ptr_eq(current, &listener))
+                    {
+                        listener(Event::Notice(notice));
+                        drop(this.tap.after(&step));
+                    }
+                }
+            });
+            let inner = self
+                .store
+                .connect(prefix, Arc::new(move |event| _ = sender.send(event)))
+                .await?
+                .into();
+            Ok(Box::new(TappedSession {
+                inner,
+                tap: self.tap.clone(),
+                history: self.history.lock().clone(),
+            }) as _)
+        })
+    }
+}
+
+struct TappedSession {
+    inner: Arc<dyn Session>,
+    tap: Arc<dyn Tap>,
+    history: String,
+}
+
+impl TappedSession {
+    /// In a task of its own: as on a network, giving up on a request does not take it back.
+    fn step<T, F>(
+        &self,
+        step: Step,
+        act: impl FnOnce(Arc<dyn Session>) -> F,
+    ) -> BoxFuture<'static, T>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + Send + 'static,
+    {
+        let (before, tap, acting) =
+            (self.tap.before(&step), self.tap.clone(), act(self.inner.clone()));
+        let task = tokio::spawn(async move {
+            before.await;
+            let reply = acting.await;
+            tap.after(&step).await;
+            reply
+        });
+        Box::pin(async { task.await.unwrap() })
+    }
+}
+
+impl Session for TappedSession {
+    fn run(&self, ops: Vec<Op>) -> BoxFuture<'_, Vec<Reply>> {
+        self.step(Step::Run(ops.clone()), |inner| async move { inner.run(ops).await })
+    }
+
+    fn delete<'a>(
+        &'a self,
+        keys: &'a [Name],
+        markers: &'a [Name],
+        notice: Option<Bytes>,
+    ) -> Answered<'a, ()> {
+        let (keys, markers) = (keys.to_vec(), markers.to_vec());
+        let step = Step::Delete { keys: keys.clone(), notice: notice.clone() };
+        self.step(step, |inner| async move { inner.delete(&keys, &markers, notice).await })
+    }
+
+    fn scan<'a>(&'a self, prefix: &'a str, suffix: &'a str, from: Cursor) -> Answered<'a, Page> {
+        let (prefix, suffix) = (prefix.to_owned(), suffix.to_owned());
+        self.step(Step::Scan { suffix: suffix.clone() }, |inner| async move {
+            inner.scan(&prefix, &suffix, from).await
+        })
+    }
+
+    fn ping(&self) -> Answered<'_, Pong> {
+        Box::pin(async {
+            Ok(Pong { history: Some(self.history.clone()), ..self.inner.ping().await? })
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! `each`: one entry for each id, one round trip, one load.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use cached_runtime::{depends_on, key, two_level_cached};
+use futures_util::future::join_all;
+use test_servers::Redis;
+
+use crate::world::{Db, DbError, Row, eventually, ms, on, spawn_on};
+
+type Rows = Result<HashMap<u64, u64>, DbError>;
+
+impl Db {
+    #[two_level_cached(key = "batch:<ids>", l1_ttl = "5m", l2_ttl = "30m", null_ttl = "5m", max_wait = "1h", each = ids, shared)]
+    async fn rows(&self, ids: &[u64]) -> Rows {
+        self.query_many(ids).await
+    }
+
+    #[two_level_cached(key = "batch:<id>", l1_ttl = "5m", l2_ttl = "30m", null_ttl = "5m", shared)]
+    async fn one(&self, id: u64) -> Row {
+        self.query(id).await
+    }
+}
+
+fn expected(ids: impl IntoIterator<Item = u64>) -> Rows {
+    Ok(ids.into_iter().map(|id| (id, id * 10)).collect())
+}
+
+on_both_stores! {
+    async fn the_body_gets_only_what_is_missing(world) {
+        #[two_level_cached(key = "batch:named:<shop>:<names>", l1_ttl = "5m", l2_ttl = "30m", each = names, skip(asked), depends_on("name:<names>"))]
+        async fn lengths(asked: &mut Vec<Vec<String>>, shop: u8, mut names: Vec<String>) -> BTreeMap<String, usize> {
+            names.sort();
+            asked.push(names.clone());
+            names.into_iter().chain(["unasked".into()]).map(|name| (name.clone(), name.len())).collect()
+        }
+        let ((a, b), mut asked) = (world.pair().await, Vec::new());
+        let mut call = async |cache: &cached_runtime::Cache, names: &str| {
+            let found = cache.scope(lengths(&mut asked, 1, names.split_whitespace().map(String::from).collect())).await;
+            found.into_keys().collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(call(&a, "").await, "");
+        assert_eq!(call(&a, "b a b").await, "a b");
+        assert_eq!(call(&b, "c").await, "c");
+        assert_eq!(call(&b, "d c a").await, "a c d");
+        b.invalidate("name:c").await;
+        assert_eq!(call(&b, "a b c d").await, "a b c d");
+        assert_eq!(asked, [vec!["a", "b"], vec!["c"], vec!["d"], vec!["c"]]);
+    }
+
+    async fn a_batch_and_a_single_function_share_entries_and_nulls(world) {
+        let ((a, b), db) = (world.pair().await, Db::with_rows(3));
+        assert_eq!(a.scope(db.rows(&[1, 7])).await, expected([1]));
+        assert_eq!((b.scope(db.one(1)).await, b.scope(db.one(7)).await), (Ok(Some(10)), Ok(None)));
+        b.scope(db.one(2)).await.unwrap();
+        assert_eq!(a.scope(db.rows(&[2, 7, 1])).await, expected([1, 2]));
+        assert_eq!(db.queries(), 2);
+    }
+
+    async fn ten_thousand_ids(world) {
+        let ((a, b), db, ids) = (world.pair().await, Db::with_rows(10_000), Vec::from_iter(0..10_000));
+        for cache in [&a, &b, &b] {
+            assert_eq!(cache.scope(db.rows(&ids)).await, expected(0..10_000));
+        }
+        assert_eq!((db.queries(), b.stats().families[0].l1_hits), (1, 10_000));
+    }
+
+    async fn overlapping_batches_neither_stall_nor_load_twice(world) {
+        let (a, b) = world.pair().await;
+        for round in 0..20 {
+            let db = Db::with_rows(200).slow(ms(5));
+            let (x, y) = (2 * round, 2 * round + 1);
+            let calls = [(&a, [x, y]), (&b, [y, x]), (&a, [y, x])].map(|(cache, ids)| {
+                let db = db.clone();
+                spawn_on(cache, async move { db.rows(&ids).await })
+            });
+            assert!(join_all(calls).await.into_iter().all(|rows| rows.unwrap() == expected([x, y])));
+            assert_eq!(db.queries(), 1);
+        }
+    }
+
+    async fn a_batch_that_waits_holds_nothing(world) {
+        let ((a, b), db) = (world.pair().await, Db::with_rows(3));
+        let (gate, first, second) = (db.hold_next_query(), db.clone(), db.clone());
+        let holder = spawn_on(&a, async move { first.rows(&[1]).await });
+        db.reached(1).await;
+        let waiter = spawn_on(&b, async move { second.rows(&[1, 2]).await });
+        eventually("it waits", async || b.stats().families.iter().any(|f| f.waits > 0)).await;
+        assert_eq!(a.scope(db.rows(&[2])).await, expected([2]));
+        assert_eq!(a.stats().families[0].waits, 0);
+        drop(gate);
+        assert_eq!((holder.await.unwrap(), waiter.await.unwrap(), db.queries()), (expected([1]), expected([1, 2]), 2));
+    }
+
+    async fn an_invalidation_voids_only_its_own_element(world) {
+        let (cache, db) = (world.instance().await, Db::with_rows(3));
+        let (gate, rows) = (db.hold_next_query(), db.clone());
+        let slow = spawn_on(&cache, async move { rows.rows(&[1, 2]).await });
+        db.reached(1).await;
+        (1..3).for_each(|id| db.set(id, 0));
+        cache.invalidate("batch:1").await;
+        drop(gate);
+        slow.await.unwrap().unwrap();
+        assert_eq!(cache.scope(db.rows(&[1, 2])).await, Ok([(1, 0), (2, 20)].into()));
+    }
+
+    async fn errors_are_not_stored_and_learnt_names_count(world) {
+        #[two_level_cached(key = "batch:set:<ids>", l1_ttl = "5m", l2_ttl = "30m", each = ids, skip(db))]
+        async fn from_set(db: &Db, ids: &HashSet<u64>) -> Result<Vec<(u64, u64)>, Box<dyn std::error::Error>> {
+            depends_on(key!("batch:table"));
+            let rows = db.query_many(&Vec::from_iter(ids.iter().copied())).await;
+            Ok(rows.map_err(|error| error.to_string())?.into_iter().collect())
+        }
+        let (cache, db) = (world.instance().await, Db::with_rows(2));
+        let call = async || {
+            let db = db.clone();
+            spawn_on(&cache, async move { from_set(&db, &[1].into()).await.ok() }).await.unwrap()
+        };
+        db.set_down(true);
+        assert_eq!(call().await, None);
+        db.set_down(false);
+        assert_eq!(call().await, Some(vec![(1, 10)]));
+        db.set(1, 11);
+        cache.invalidate("batch:table").await;
+        assert_eq!(call().await, Some(vec![(1, 11)]));
+    }
+}
+
+#[tokio::test]
+async fn a_hundred_ids_cost_one_command() {
+    let (redis, db, ids) = (Redis::start(), Db::with_rows(100), Vec::from_iter(0..100));
+    let (a, b) = (on(&redis).await, on(&redis).await);
+    a.scope(db.rows(&ids)).await.unwrap();
+    let (reads, writes) = (redis.calls("mget"), redis.calls("set"));
+    assert_eq!(b.scope(db.rows(&ids)).await, expected(0..100));
+    assert_eq!((redis.calls("mget") - reads, redis.calls("set") - writes, db.queries()), (1, 0, 1));
+    assert_eq!(b.stats().families[0].l2_latency.count, 1);
+}

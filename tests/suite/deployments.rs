@@ -1,0 +1,258 @@
+//! Cluster, Sentinel, TLS, ACL users and database numbers, each on real servers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use cached_runtime::{Breaker, Cache, CacheBuilder, Invalidation, L2State, Mode, two_level_cached};
+use futures_util::future::join_all;
+use test_servers::{Cluster, Redis, Sentinel, free_port};
+
+use crate::outages::{breaker, delivered};
+use crate::world::{Db, Row, eventually, ms, patient, spawn_on};
+
+#[two_level_cached(key = "deploy:<id>", l1_ttl = "5m", l2_ttl = "30m", skip(db))]
+async fn page(db: Db, id: u64) -> Row {
+    db.row(id).await
+}
+
+/// Uses every command: leases, markers, batches of reads, deletes, scans and notices.
+pub async fn assert_works(builder: CacheBuilder) {
+    let (a, b) = (builder.clone().build().await.unwrap(), builder.build().await.unwrap());
+    let db = Db::with_rows(50).slow(ms(20));
+    let pages =
+        async |cache: &Cache| cache.scope(join_all((0..50).map(|id| page(db.clone(), id)))).await;
+    let (here, there) = tokio::join!(pages(&a), pages(&b));
+    assert_eq!((here, db.queries()), (there, 50));
+    for value in [1, 2] {
+        (0..50).for_each(|id| db.set(id, value));
+        let done = match value {
+            1 => a.invalidate_many((0..50).map(|id| format!("row:{id}"))).await,
+            _ => a.invalidate_prefix("row:").await,
+        };
+        assert_eq!(done, Invalidation::Done);
+        eventually("the notice comes", async || {
+            pages(&b).await.iter().all(|row| *row == Ok(Some(value)))
+        })
+        .await;
+    }
+    assert!(
+        [a, b].iter().flat_map(|cache| cache.stats().families).all(|family| family.l2_errors == 0)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn cluster() {
+    let cluster = Cluster::start();
+    assert_works(patient(&cluster.url())).await;
+    assert!(cluster.nodes.iter().all(|node| node.command(&["DBSIZE"]) != "0"));
+    assert_works(patient(&cluster.url()).namespace("{one-slot}")).await;
+    assert_works(patient(&cluster.url()).namespace("tracked").client_tracking(true)).await;
+
+    let error = patient(&cluster.nodes[0].url()).build().await.unwrap_err();
+    assert!(error.to_string().contains("redis-cluster://"), "{error}");
+}
+
+#[tokio::test]
+async fn cluster_deletes_the_entry_then_the_marker_then_publishes() {
+    let (cluster, db) = (Cluster::start(), Db::with_rows(20));
+    let cache = patient(&cluster.url()).build().await.unwrap();
+    cache.scope(join_all((0..20).map(|id| page(db.clone(), id)))).await;
+    let holder =
+        |key: &str| cluster.nodes.iter().position(|node| node.command(&["EXISTS", key]) == "1");
+    // Keys whose entry, marker and notice go to three different nodes.
+    let is_spread =
+        |key: &String| (holder(key), holder(&format!("{key}%dep"))) == (Some(1), Some(2));
+    let key = (0..20).map(|id| format!("row:{id}")).find(is_spread).unwrap();
+    let published = || cluster.nodes.iter().map(|node| node.calls("publish")).sum::<u64>();
+    let before = published();
+    cluster.nodes[1..]
+        .iter()
+        .for_each(|node| _ = node.command(&["CLIENT", "PAUSE", "60000", "WRITE"]));
+    assert!(tokio::time::timeout(ms(200), cache.invalidate(&key)).await.is_err());
+    cluster.nodes[2].command(&["CLIENT", "UNPAUSE"]);
+    tokio::time::sleep(ms(200)).await;
+    assert_eq!((holder(&format!("{key}%dep")), published()), (Some(2), before));
+    cluster.nodes[1].command(&["CLIENT", "UNPAUSE"]);
+    delivered(&cache).await;
+    assert_eq!(
+        (holder(&key), holder(&format!("{key}%dep")), published()),
+        (None, None, before + 1)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn cluster_while_a_slot_moves() {
+    let (cluster, db) = (Cluster::start(), Db::with_rows(40));
+    let cache = patient(&cluster.url()).namespace("{b}").build().await.unwrap();
+    cache.set_mode(Mode::L2Only);
+    let (from, to, slot) = (&cluster.nodes[0], &cluster.nodes[1], "3300");
+    assert_eq!(from.command(&["CLUSTER", "KEYSLOT", "b"]), slot);
+    let [from_id, to_id] = [from, to].map(|node| node.command(&["CLUSTER", "MYID"]));
+    join_all((0..40).map(|id| db.read(&cache, id))).await;
+
+    // Other traffic to the target, whose replies must not get mixed up with a redirect's.
+    let (busy, stop) = (
+        patient(&cluster.url()).namespace("{c}").build().await.unwrap(),
+        Arc::new(AtomicBool::new(false)),
+    );
+    let (stopped, other) = (stop.clone(), db.clone());
+    let traffic = spawn_on(&busy, async move {
+        while !stopped.load(SeqCst) {
+            assert_eq!(other.clone().row(39).await, Ok(Some(390)));
+            tokio::time::sleep(ms(1)).await;
+        }
+    });
+    assert_eq!(to.command(&["CLUSTER", "SETSLOT", slot, "IMPORTING", &from_id]), "OK");
+    assert_eq!(from.command(&["CLUSTER", "SETSLOT", slot, "MIGRATING", &to_id]), "OK");
+    let migrate = |count: &str| {
+        for key in from.command(&["CLUSTER", "GETKEYSINSLOT", slot, count]).lines() {
+            assert_eq!(
+                from.command(&["MIGRATE", "127.0.0.1", &to.port.to_string(), key, "0", "5000"]),
+                "OK"
+            );
+        }
+    };
+    let assert_rows = async |value: u64| {
+        (0..20).for_each(|id| db.set(id, value));
+        assert_eq!(
+            cache.invalidate_many((0..10).map(|id| format!("row:{id}"))).await,
+            Invalidation::Done
+        );
+        assert_eq!(cache.invalidate_prefix("row:1").await, Invalidation::Done);
+        for _ in 0..2 {
+            let expected = (0..40).map(|id| Some(if id < 20 { value } else { id * 10 }));
+            assert_eq!(
+                join_all((0..40).map(|id| db.read(&cache, id))).await,
+                Vec::from_iter(expected)
+            );
+        }
+    };
+    migrate("20");
+    assert_rows(1).await;
+    migrate("100");
+    for node in [to, from, &cluster.nodes[2]] {
+        node.command(&["CLUSTER", "SETSLOT", slot, "NODE", &to_id]);
+    }
+    assert_rows(2).await;
+    stop.store(true, SeqCst);
+    traffic.await.unwrap();
+    let stats = &cache.stats().families[0];
+    assert_eq!((stats.loads, stats.l2_errors, stats.mismatches), (40 + 20 + 20, 0, 0));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn sentinel_with_a_failover_that_loses_a_delete() {
+    let (mut group, db) = (Sentinel::start(), Db::with_rows(2));
+    assert_works(patient(&group.url()).namespace("first")).await;
+    let (writer, reader) = (
+        patient(&group.url()).build().await.unwrap(),
+        patient(&group.url()).build().await.unwrap(),
+    );
+    db.read(&reader, 1).await;
+    eventually("the replica has it", async || {
+        group.servers[1].command(&["EXISTS", "row:1"]) == "1"
+    })
+    .await;
+    // With a wrong password the replica cannot reconnect, so it misses the delete.
+    group.servers[1].command(&["CONFIG", "SET", "masterauth", "wrong"]);
+    group.servers[0].command(&["CLIENT", "KILL", "TYPE", "replica"]);
+    db.set(1, 11);
+    assert_eq!(writer.invalidate("row:1").await, Invalidation::Done);
+    assert_eq!(group.servers[1].command(&["EXISTS", "row:1"]), "1");
+    group.servers[0].kill();
+    breaker(&writer, Breaker::Open).await;
+    delivered(&writer).await;
+    assert_eq!((group.primary(), db.read(&writer, 1).await), (1, Some(11)));
+    breaker(&reader, Breaker::Closed).await;
+    eventually("the reader follows", async || db.read(&reader, 1).await == Some(11)).await;
+
+    let error = patient(&group.url().replace("=main", "=other")).build().await.unwrap_err();
+    assert!(error.to_string().contains("no primary named \"other\""), "{error}");
+}
+
+#[tokio::test]
+async fn tls() {
+    let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
+    let [own, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let file = |name: &str, pem: String| {
+        std::fs::write(directory.path().join(name), pem).unwrap();
+        format!("tls-{name}-file {}", directory.path().join(name).display())
+    };
+    let (cert, key) = (file("cert", own.cert.pem()), file("key", own.signing_key.serialize_pem()));
+    let redis = Redis::with(&[&format!("tls-port {port}"), "tls-auth-clients no", &cert, &key]);
+    let url = format!("rediss://127.0.0.1:{port}");
+    assert_works(patient(&url).tls_ca(own.cert.pem())).await;
+
+    let error = patient(&url).tls_ca(other.cert.pem()).build().await.unwrap_err();
+    assert!(error.to_string().contains("InvalidCertificate"), "{error}");
+    let error = patient(&redis.url()).tls_ca(own.cert.pem()).build().await.unwrap_err();
+    assert!(error.to_string().contains("rediss"), "{error}");
+}
+
+#[tokio::test]
+async fn a_rediss_url_never_connects_in_plain_text() {
+    let (redis, db) = (Redis::start(), Db::with_rows(2));
+    let authority = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap().cert.pem();
+    let builder =
+        Cache::builder().redis(redis.url().replace("redis:", "rediss:")).tls_ca(authority);
+    if let Ok(cache) = builder.build().await {
+        assert_eq!((db.read(&cache, 1).await, cache.stats().breaker), (Some(10), Breaker::Open));
+    }
+    assert_eq!(redis.calls("ping"), 0);
+}
+
+/// The rules of the ACL line in the manual.
+pub fn smallest_acl() -> Vec<&'static str> {
+    let line = include_str!("../../docs/operating.md")
+        .lines()
+        .find(|line| line.starts_with("ACL SETUSER"));
+    line.unwrap().split(' ').collect()
+}
+
+#[tokio::test]
+async fn the_manuals_acl_line_works_and_nothing_in_it_is_spare() {
+    let (redis, line) = (Redis::start(), smallest_acl());
+    let builder = || patient(&redis.url().replace("//", "//shop:secret@")).namespace("shop");
+    assert_eq!(redis.command(&line), "OK");
+    assert_works(builder()).await;
+    for rule in line.iter().filter(|rule| rule.starts_with(['+', '~', '&'])) {
+        redis.command(&["ACL", "DELUSER", "shop"]);
+        redis.command(&["SCRIPT", "FLUSH"]);
+        redis.command(&line.iter().filter(|other| *other != rule).collect::<Vec<_>>());
+        match builder().build().await {
+            Ok(_) => assert_eq!(*rule, "+info"),
+            Err(error) => assert!(
+                ["permission", "can't"].iter().any(|word| error.to_string().contains(word)),
+                "{rule}: {error}"
+            ),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_the_acl_forbids_holds_up_no_other() {
+    let redis = Redis::with(&["user narrow on >secret ~row:1* ~%probe* &* +@all"]);
+    let (cache, db) = (
+        patient(&redis.url().replace("//", "//narrow:secret@")).build().await.unwrap(),
+        Db::with_rows(3),
+    );
+    assert_eq!(tokio::join!(db.read(&cache, 1), db.read(&cache, 2)), (Some(10), Some(20)));
+    assert_eq!(redis.command(&["KEYS", "*"]), "row:1");
+    assert_eq!(cache.invalidate_many(["row:2", "row:1"]).await, Invalidation::Done);
+    assert_eq!(redis.command(&["DBSIZE"]), "0");
+}
+
+#[tokio::test]
+async fn database_numbers_share_neither_keys_nor_notices() {
+    let (redis, db) = (Redis::start(), Db::with_rows(3));
+    let on =
+        async |number: u8| patient(&format!("{}/{number}", redis.url())).build().await.unwrap();
+    let (zero, three, also_three) = (on(0).await, on(3).await, on(3).await);
+    join_all([1, 2].map(|id| db.read(&three, id))).await;
+    assert_eq!(zero.inspect("row:1").await.l2, L2State::Absent);
+    zero.invalidate("row:1").await;
+    also_three.invalidate("row:2").await;
+    eventually("the later notice comes", async || three.inspect("row:2").await.l1.is_none()).await;
+    assert!(three.inspect("row:1").await.l1.is_some());
+}

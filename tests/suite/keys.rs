@@ -1,0 +1,209 @@
+//! P5: different key parts never give one key.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use cached_runtime::{Cache, hashed, key, two_level_cached};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde::Serialize;
+use test_servers::Redis;
+
+use crate::world::{Runs, on};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+enum Filter {
+    All,
+    Named(String),
+    Range(i8, i8),
+    Nested {
+        inner: Vec<Option<Option<String>>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        limit: Option<u8>,
+        tail: Vec<Vec<String>>,
+    },
+    Labels(BTreeMap<String, String>),
+}
+
+#[test]
+fn plain_parts_look_plain() {
+    #[derive(Serialize)]
+    struct Id(u64);
+    let (id, name, uuid) = (Id(42), "kettle", uuid::Uuid::from_u128(1));
+    assert_eq!(key!("pms:product:<id>").as_str(), "pms:product:42");
+    assert_eq!(key!("{shop:<name>}:x").as_str(), "{shop:kettle}:x");
+    assert_eq!(key!("u:<uuid>").as_str(), "u:00000000-0000-0000-0000-000000000001");
+    let (some, none, list, filter) = (Some(-3), None::<u8>, [1, 2], Filter::Range(1, 2));
+    assert_eq!(key!("k:<some>:<none>:<list>:<filter>").as_str(), "k:-3:%none:1,2:Range,1,2");
+    let (text, id) = ("a:b %,{c}\n中*", (7, 8));
+    assert_eq!(key!("k:<text>:<id.1>").as_str(), "k:a%3Ab%20%25%2C%7Bc%7D%0A中*:8");
+}
+
+#[test]
+fn equal_sets_and_maps_give_one_key() {
+    let keys: HashSet<_> = (0..20)
+        .map(|_| {
+            let set: HashSet<u8> = (0..9).collect();
+            let map: HashMap<u8, u8> = (0..9).map(|n| (n, n)).collect();
+            key!("k:<set>:<map>")
+        })
+        .collect();
+    assert_eq!(keys.len(), 1);
+}
+
+type Parts = (String, Option<Filter>, Vec<String>);
+
+#[two_level_cached(key = "keys:any:<parts.0>:<parts.1>:<parts.2>", l1_ttl = "1m", l2_ttl = "off")]
+async fn echo_from_l1(parts: &Parts) -> Parts {
+    parts.clone()
+}
+
+fn parts() -> impl Strategy<Value = Parts> {
+    // Few and awkward, so that near collisions are common.
+    let words = [
+        "",
+        ":",
+        ",",
+        "%",
+        "a",
+        "a,a",
+        "a:a",
+        "%3A",
+        "%none",
+        "%empty",
+        "%(a%)",
+        "All",
+        "aaaaaaaa",
+        "aaaaaaaaa",
+    ];
+    let text = || proptest::sample::select(words.to_vec()).prop_map(String::from);
+    let list = move || proptest::collection::vec(text(), 0..3);
+    let options =
+        proptest::collection::vec(proptest::option::of(proptest::option::of(text())), 0..3);
+    let filter = prop_oneof![
+        Just(Filter::All),
+        text().prop_map(Filter::Named),
+        (-1..2_i8, -1..2_i8).prop_map(|(a, b)| Filter::Range(a, b)),
+        (options, proptest::option::of(0..2_u8), proptest::collection::vec(list(), 0..3))
+            .prop_map(|(inner, limit, tail)| Filter::Nested { inner, limit, tail }),
+        proptest::collection::btree_map(text(), text(), 0..3).prop_map(Filter::Labels),
+    ];
+    (text(), proptest::option::of(filter), list())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 8, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
+
+    #[test]
+    fn different_parts_never_give_one_key(all in proptest::collection::vec(parts(), 2_000)) {
+        let mut seen = HashMap::new();
+        for parts in &all {
+            let first = seen.entry(key!("k:<parts.0>:<parts.1>:<parts.2>")).or_insert(parts);
+            prop_assert_eq!(*first, parts);
+        }
+        // L1 has its own, packed form of the key.
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let cache = Cache::builder().build().await.unwrap();
+            for parts in &all {
+                assert_eq!(cache.scope(echo_from_l1(parts)).await, *parts);
+            }
+            assert_eq!(cache.stats().families[0].loads, seen.len() as u64);
+        });
+    }
+}
+
+#[two_level_cached(key = "keys:pair:<a>:<b>", l1_ttl = "1m", l2_ttl = "1m", skip(runs))]
+async fn pair(runs: &Runs, a: &str, b: Option<&str>) -> (String, Option<String>) {
+    runs.bump();
+    (a.chars().rev().take(9).collect(), b.map(String::from))
+}
+
+#[tokio::test]
+async fn awkward_strings_make_usable_keys() {
+    let (redis, runs) = (Redis::start(), Runs::default());
+    let (a, b) = (on(&redis).await, on(&redis).await);
+    let huge = ["a", "b"].map(|end| "x".repeat(1 << 20) + end);
+    let cases = [
+        ("x:y", Some("z")),
+        ("x", Some("y:z")),
+        ("x", None),
+        ("x", Some("")),
+        ("x", Some("None")),
+        ("{tag}", None),
+        ("*", None),
+        ("a\nb", None),
+        ("缓存", None),
+        (&huge[0], None),
+        (&huge[1], None),
+    ];
+    for cache in [&a, &a, &b] {
+        for (first, second) in cases {
+            let expected = (first.chars().rev().take(9).collect(), second.map(String::from));
+            assert_eq!(cache.scope(pair(&runs, first, second)).await, expected);
+        }
+    }
+    assert_eq!(runs.get(), cases.len());
+    assert_eq!(a.stats().families[0].l1_hits, cases.len() as u64);
+    let keys = redis.command(&["KEYS", "*"]);
+    assert_eq!(keys.lines().count(), cases.len());
+    assert!(keys.lines().all(|key| key.len() < 100 && !key.contains('{')), "{keys}");
+
+    let star = "*";
+    a.invalidate_prefix(key!("keys:pair:<star>")).await;
+    assert_eq!(redis.command(&["DBSIZE"]), (cases.len() - 1).to_string());
+}
+
+#[two_level_cached(key = "keys:user:<name>", l1_ttl = "1m", l2_ttl = "1m")]
+async fn user(name: &str) -> String {
+    format!("user {name}")
+}
+
+#[two_level_cached(key = "keys:user:list", l1_ttl = "1m", l2_ttl = "1m")]
+async fn user_list() -> String {
+    "everyone".into()
+}
+
+#[tokio::test]
+async fn two_functions_that_meet_in_one_key_never_read_each_other() {
+    let redis = Redis::start();
+    for _ in 0..3 {
+        let cache = on(&redis).await;
+        for _ in 0..2 {
+            assert_eq!(cache.scope(user("list")).await, "user list");
+            assert_eq!(cache.scope(user_list()).await, "everyone");
+        }
+    }
+}
+
+#[two_level_cached(key = "keys:session:<token>", l1_ttl = "1m", l2_ttl = "1m", with(token = hashed(token)))]
+async fn session(token: &str) -> usize {
+    token.len()
+}
+
+#[tokio::test]
+async fn a_hashed_part_is_in_no_key() {
+    let redis = Redis::start();
+    on(&redis).await.scope(session("secret")).await;
+    let token = hashed("secret");
+    assert_eq!(redis.command(&["KEYS", "*"]), key!("keys:session:<token>").as_str());
+    assert_eq!(key!("s:<token>").as_str().len(), 2 + 64);
+}
+
+struct Refuses;
+
+impl Serialize for Refuses {
+    fn serialize<S: serde::Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+        Err(serde::ser::Error::custom("no"))
+    }
+}
+
+#[two_level_cached(key = "keys:refused:<part>", l1_ttl = "1m", l2_ttl = "1m", skip(runs))]
+async fn refused(runs: &Runs, part: Refuses) -> usize {
+    runs.bump()
+}
+
+#[tokio::test]
+async fn a_part_that_fails_to_serialize_is_not_cached() {
+    let (cache, runs) = (Cache::builder().build().await.unwrap(), Runs::default());
+    assert_eq!(cache.scope(refused(&runs, Refuses)).await, 1);
+    assert_eq!(cache.scope(refused(&runs, Refuses)).await, 2);
+}

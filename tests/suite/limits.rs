@@ -1,0 +1,113 @@
+//! `max_loads`, `load_rate` and `shed_after`.
+
+use std::collections::HashMap;
+
+use cached_runtime::{Cache, Mode, two_level_cached};
+use futures_util::future::join_all;
+use test_servers::free_port;
+
+use crate::world::{Db, DbError, Row, ms, secs, spawn_on, timed};
+
+#[two_level_cached(
+    key = "limit:slots:<id>",
+    l1_ttl = "5m",
+    l2_ttl = "30m",
+    max_loads = 3,
+    skip(db)
+)]
+async fn few(db: &Db, id: u64) -> Row {
+    db.query(id).await
+}
+
+#[two_level_cached(
+    key = "limit:rate:<id>",
+    l1_ttl = "5m",
+    l2_ttl = "30m",
+    load_rate = "100 / s",
+    skip(db)
+)]
+async fn paced(db: &Db, id: u64) -> Row {
+    db.query(id).await
+}
+
+#[two_level_cached(
+    key = "limit:shed:<id>",
+    l1_ttl = "5m",
+    l2_ttl = "30m",
+    max_loads = 1,
+    shed_after = "200ms",
+    skip(db)
+)]
+async fn shedding(db: Db, id: u64) -> Row {
+    db.query(id).await
+}
+
+async fn assert_limits_hold(cache: &Cache) {
+    let db = Db::with_rows(30).slow(ms(100));
+    assert!(cache.scope(join_all((0..12).map(|id| few(&db, id)))).await.iter().all(Result::is_ok));
+    assert_eq!((db.most_at_once(), db.queries()), (3, 12));
+
+    let (_, took) = timed(cache.scope(join_all((0..30).map(|id| paced(&db, id))))).await;
+    assert!(took >= ms(100 + 280), "{took:?}");
+
+    let gate = db.hold_next_query();
+    let holder = spawn_on(cache, shedding(db.clone(), 0));
+    db.reached(43).await;
+    let queued = cache.scope(join_all([1, 1, 1, 2].map(|id| shedding(db.clone(), id)))).await;
+    assert!(queued.iter().all(|row| *row == Err(DbError::Overloaded)));
+    drop(gate);
+    assert_eq!(
+        (holder.await.unwrap(), cache.scope(shedding(db.clone(), 1)).await),
+        (Ok(Some(0)), Ok(Some(10)))
+    );
+    assert_eq!(cache.stats().family("limit:shed:<id>").unwrap().shed, 4);
+}
+
+on_both_stores! {
+    async fn limits_hold(world) {
+        assert_limits_hold(&world.instance().await).await;
+    }
+
+    async fn a_batch_is_one_load_and_can_be_shed(world) {
+        #[two_level_cached(key = "limit:batch:<ids>", l1_ttl = "5m", l2_ttl = "30m", each = ids, max_loads = 1, shed_after = "50ms", skip(db))]
+        async fn rows(db: Db, ids: Vec<u64>) -> Result<HashMap<u64, u64>, DbError> {
+            db.query_many(&ids).await
+        }
+        let (cache, db) = (world.instance().await, Db::with_rows(4));
+        let gate = db.hold_next_query();
+        let holder = spawn_on(&cache, rows(db.clone(), vec![0, 1]));
+        db.reached(1).await;
+        assert_eq!(cache.scope(rows(db.clone(), vec![2, 3])).await, Err(DbError::Overloaded));
+        drop(gate);
+        assert_eq!(holder.await.unwrap().unwrap().len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn limits_hold_with_redis_away_and_with_the_cache_off() {
+    assert_limits_hold(
+        &Cache::builder()
+            .redis(format!("redis://127.0.0.1:{}", free_port()))
+            .build()
+            .await
+            .unwrap(),
+    )
+    .await;
+    let off = Cache::builder().build().await.unwrap();
+    off.set_mode(Mode::Off);
+    assert_limits_hold(&off).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_above_the_timers_resolution_is_reached() {
+    #[two_level_cached(
+        key = "limit:fast:<id>",
+        l1_ttl = "5m",
+        l2_ttl = "off",
+        load_rate = "5000/s"
+    )]
+    async fn fast(id: u64) {}
+    let cache = Cache::builder().build().await.unwrap();
+    let (_, took) = timed(cache.scope(join_all((0..5_000).map(fast)))).await;
+    assert!((ms(990)..secs(1) + ms(10)).contains(&took), "{took:?}");
+}
