@@ -14,7 +14,7 @@ use crate::messages::WorkerId;
 pub type ItemId = u32;
 
 /// Written all the time, so that loads and invalidations race.
-pub const HOT_ITEMS: Range<ItemId> = 0..8;
+pub const HOT_ITEMS: Range<ItemId> = 0..16;
 const ITEMS_PER_FAULT: u32 = 24;
 pub const ALL_ITEMS: Range<ItemId> = 0..HOT_ITEMS.end + Fault::ALL.len() as u32 * ITEMS_PER_FAULT;
 

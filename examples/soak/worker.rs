@@ -20,8 +20,8 @@ use crate::messages::{Assignment, Call, Event, Order, Request, Sample};
 const ANSWER_WITHIN: Duration = Duration::from_secs(8);
 
 const READERS: usize = 4;
-const READ_PAUSE_MS: Range<u64> = 2..14;
-const WRITE_PAUSE_MS: Range<u64> = 20..80;
+const READ_PAUSE_MS: Range<u64> = 5..25;
+const WRITE_PAUSE_MS: Range<u64> = 30..110;
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 
 struct Worker {
@@ -81,7 +81,7 @@ impl Worker {
 
     async fn keep_reading(self: Arc<Self>) {
         loop {
-            let items = if fastrand::u8(..4) == 0 { HOT_ITEMS } else { ALL_ITEMS };
+            let items = if fastrand::u8(..8) == 0 { HOT_ITEMS } else { ALL_ITEMS };
             self.call(Request::Read(any_entry_holding(fastrand::u32(items)))).await;
             sleep(Duration::from_millis(fastrand::u64(READ_PAUSE_MS))).await;
         }
