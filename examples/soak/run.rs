@@ -38,7 +38,8 @@ pub async fn run(rounds: &[Duration]) -> Result<History> {
     soak.warm_up().await?;
     for lasts in rounds {
         for fault in Fault::ALL {
-            soak.go_through(fault, *lasts).await.context(fault.name())?;
+            let outcome = soak.go_through(fault, *lasts).await;
+            outcome.with_context(|| format!("the phase \"{}\" broke off", fault.name()))?;
         }
         soak.audit().await?;
     }
