@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use cached_runtime::{Breaker, Cache, MemoryStore};
 use tokio::task::JoinSet;
 
-use crate::database::Database;
+use crate::database::{Database, READERS};
 use crate::model::Changes;
 use crate::repository::ProductRepository;
 
@@ -39,7 +39,7 @@ struct Tour {
 
 impl Tour {
     async fn new(redis: Option<&str>) -> Result<Self> {
-        let database = Database::temporary(PRODUCTS).await?;
+        let database = Database::temporary(PRODUCTS, READERS).await?;
         let builder = Cache::builder().namespace(database.namespace());
         let builder = match redis {
             Some(url) => builder.redis(url),

@@ -11,7 +11,8 @@ use sqlx::SqlitePool;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use tempfile::TempDir;
 
-const READERS: u32 = 16;
+/// The usual number of connections for reading. sqlx gives each a thread.
+pub const READERS: u32 = 16;
 
 pub struct Database {
     readers: SqlitePool,
@@ -24,24 +25,29 @@ pub struct Database {
 
 impl Database {
     /// A new catalogue with the ids 1 to `products`, deleted when it is dropped.
-    pub async fn temporary(products: u32) -> Result<Arc<Self>> {
+    pub async fn temporary(products: u32, readers: u32) -> Result<Arc<Self>> {
         let directory = tempfile::tempdir()?;
-        Self::connect(&directory.path().join("shop.db"), products, Some(directory)).await
+        Self::connect(&directory.path().join("shop.db"), products, readers, Some(directory)).await
     }
 
     /// The catalogue in `file`. A new file is filled as a temporary one is.
     pub async fn open(file: &Path, products: u32) -> Result<Arc<Self>> {
-        let opened = Self::connect(file, products, None).await;
+        let opened = Self::connect(file, products, READERS, None).await;
         opened.with_context(|| format!("cannot open the catalogue in {}", file.display()))
     }
 
-    async fn connect(file: &Path, products: u32, directory: Option<TempDir>) -> Result<Arc<Self>> {
+    async fn connect(
+        file: &Path,
+        products: u32,
+        readers: u32,
+        directory: Option<TempDir>,
+    ) -> Result<Arc<Self>> {
         let writer = pool(file, 1).await?;
         fill_if_empty(&writer, products).await?;
         let name: String =
             sqlx::query_scalar("SELECT name FROM identity").fetch_one(&writer).await?;
         Ok(Arc::new(Self {
-            readers: pool(file, READERS).await?,
+            readers: pool(file, readers).await?,
             writer,
             namespace: format!("shop-{name}"),
             reads: AtomicU64::new(0),

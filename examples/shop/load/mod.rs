@@ -31,8 +31,17 @@ use workload::{Workload, Zipf};
 
 const MEASUREMENTS: usize = Setup::ALL.len() * Workload::ALL.len() * Via::ALL.len();
 const WARM_CONCURRENCY: usize = 64;
+const WARM_PROGRESS_EVERY: usize = 25_000;
 
 pub async fn run(options: Options, redis: Option<String>) -> Result<()> {
+    // Unlike being killed, being dropped deletes the large temporary database.
+    tokio::select! {
+        result = run_to_the_end(options, redis) => result,
+        _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+    }
+}
+
+async fn run_to_the_end(options: Options, redis: Option<String>) -> Result<()> {
     let own_redis;
     let url = match redis {
         Some(url) => url,
@@ -64,7 +73,7 @@ impl Experiment {
         let progress = ProgressBar::new(MEASUREMENTS as u64).with_style(style);
         progress.enable_steady_tick(std::time::Duration::from_secs(1));
         announce(&progress, "Filling the database".into());
-        let database = Database::temporary(options.products).await?;
+        let database = Database::temporary(options.products, options.connections).await?;
         let meters = Meters::connect(database.clone(), url).await?;
         let cache = Cache::builder().redis(url).namespace(database.namespace());
         let cache = cache.l1_capacity(u64::from(options.l1_mib) << 20);
@@ -116,7 +125,12 @@ impl Experiment {
             (self.cache.clone().build().await?, Catalogue(self.database.clone()));
         cache.set_mode(Mode::L2Only);
         let warm_up = cache.warm_up(1..=self.options.products.into(), |id| catalogue.product(id));
-        let report = warm_up.concurrency(WARM_CONCURRENCY).run().await;
+        let warm_up = warm_up.concurrency(WARM_CONCURRENCY).progress(|report| {
+            if report.succeeded % WARM_PROGRESS_EVERY == 0 {
+                announce(&self.progress, format!("{} products are in Redis", report.succeeded));
+            }
+        });
+        let report = warm_up.run().await;
         report.first_error.map_or(Ok(()), |error| Err(anyhow!("warming Redis failed: {error}")))
     }
 

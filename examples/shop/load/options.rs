@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::value_parser;
 
 use super::workload::ZIPF_EXPONENT;
+use crate::database::READERS;
 
 pub const INSTANCES: usize = 4;
 
@@ -24,6 +25,9 @@ pub struct Options {
     /// Concurrent callers, on all instances together.
     #[arg(long, default_value_t = 64, value_parser = value_parser!(u16).range(1..))]
     pub callers: u16,
+    /// Connections that read the database. The fastest number depends on the machine.
+    #[arg(long, default_value_t = READERS, value_parser = value_parser!(u32).range(1..))]
+    pub connections: u32,
     /// The length of each of the 18 measurements, in milliseconds.
     #[arg(long, default_value = "5000", default_value_if("quick", "true", "150"))]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -49,12 +53,16 @@ impl Options {
 
 impl fmt::Display for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { products, l1_mib, callers, .. } = self;
+        let Self { products, l1_mib, callers, connections, .. } = self;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let build = if cfg!(debug_assertions) { "debug" } else { "release" };
-        writeln!(f, "{products} products in SQLite; Zipf exponent {ZIPF_EXPONENT}.")?;
+        writeln!(f, "{products} products in SQLite, read through {connections} connections.")?;
         writeln!(f, "{INSTANCES} instances with {l1_mib} MiB of L1 each (L1 5 min, L2 30 min).")?;
-        write!(f, "{callers} callers; {:?} a measurement; ", self.measuring())?;
+        write!(
+            f,
+            "{callers} callers; Zipf exponent {ZIPF_EXPONENT}; {:?} a measurement; ",
+            self.measuring()
+        )?;
         write!(f, "{cores} cores; {build} build.")
     }
 }

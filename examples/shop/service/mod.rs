@@ -18,7 +18,7 @@ use futures_util::FutureExt;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
 
-use crate::database::Database;
+use crate::database::{Database, READERS};
 use crate::repository::ProductRepository;
 
 /// A real shop would warm its best sellers, or see the `warm_from_hot_keys` example.
@@ -71,7 +71,7 @@ impl Service {
         let admin = listen((Ipv4Addr::LOCALHOST, options.admin_port).into()).await?;
         let database = match &options.database {
             Some(file) => Database::open(file, options.products).await?,
-            None => Database::temporary(options.products).await?,
+            None => Database::temporary(options.products, READERS).await?,
         };
         let mut cache = Cache::builder().namespace(database.namespace());
         if let Some(url) = redis {
