@@ -32,7 +32,7 @@ pub fn isolated<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Erases the future's type, as `Task` does, or tokio is compiled anew for each peer and workload.
-fn block_on<T>(runtime: &Runtime, work: impl Future<Output = T>) -> T {
+pub fn block_on<T>(runtime: &Runtime, work: impl Future<Output = T>) -> T {
     let mut output = None;
     let work: Pin<Box<dyn Future<Output = ()>>> = Box::pin(async { output = Some(work.await) });
     runtime.block_on(work);

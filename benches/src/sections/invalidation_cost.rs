@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use cached_runtime::{Cache, key, two_level_cached};
+use tokio::runtime::Runtime;
 
 use super::l1;
 use crate::bench::{Bench, Sampler};
 use crate::data::Spread;
 use crate::database::{self, check, expect_loads, fresh_ids};
-use crate::measure::{CALLERS, crowd, isolated, lasting, median, micros};
+use crate::measure::{CALLERS, block_on, crowd, isolated, lasting, median, micros};
 use crate::peers::floors::BareRedis;
 use crate::peers::ours::{self, Installed, L1Alone, local};
 use crate::peers::{Peer, Shared};
@@ -97,10 +98,12 @@ async fn redis_cost(redis: &Server, dependants: u64, entries: u64) -> Result<[f6
 /// Microseconds to invalidate one key, in a small L1 and in a large one. The store is in memory.
 fn l1_cost(bench: &Bench, large: u64) -> Result<[f64; 2]> {
     const SMALL: u64 = 1_000;
+    // Its own, so that nothing goes on tending a million entries afterwards.
+    let runtime = &Runtime::new()?;
     let read = |cache, id| async move { check(id, local(&cache, id).await) };
     let sampler = |entries| -> Result<Sampler<1>> {
-        let cache = lasting(L1Alone::with_capacity(4 << 30))?;
-        lasting(crowd(2, 0..entries, &cache.0, read))?;
+        let cache = block_on(runtime, L1Alone::with_capacity(4 << 30))?;
+        block_on(runtime, crowd(2, 0..entries, &cache.0, read))?;
         ensure!(cache.stats()?.entries == entries, "L1 dropped entries");
         let invalidate = move |cache: Cache, n| async move {
             let id: u64 = n * (entries / SMALL);
@@ -109,8 +112,8 @@ fn l1_cost(bench: &Bench, large: u64) -> Result<[f64; 2]> {
         };
         let reload = move |cache, n| read(cache, n * (entries / SMALL));
         Ok(Box::new(move || {
-            let micros = lasting(crowd(1, 0..SMALL, &cache.0, invalidate))?;
-            lasting(expect_loads(SMALL, crowd(1, 0..SMALL, &cache.0, reload)))?;
+            let micros = block_on(runtime, crowd(1, 0..SMALL, &cache.0, invalidate))?;
+            block_on(runtime, expect_loads(SMALL, crowd(1, 0..SMALL, &cache.0, reload)))?;
             Ok([micros])
         }))
     };

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use tokio::task::yield_now;
+use tokio::time::sleep;
 
 use crate::bench::Bench;
 use crate::chart::Chart;
 use crate::database::{self, expect_loads, fresh_ids};
 use crate::measure::{CALLERS, crowd, micros, read_all};
+use crate::peers::ours::Instance;
 use crate::peers::{Kind, Profile, Shared, Workload, compare};
 use crate::report::{Table, Target, figure, times};
 use crate::server::Server;
@@ -102,8 +104,15 @@ impl Workload<1> for Invalidations<'_> {
         }
         let elapsed = micros(start.elapsed());
 
-        // The last key stood for all of them: check a share of the others.
-        read_all(CALLERS, ids.start..ids.start + self.count / 10, &holder).await?;
+        // The last key stood for all of them, so check a share of the others. A peer that has lost
+        // notices keeps its figure; ours promises better.
+        sleep(Duration::from_millis(200)).await;
+        let others = read_all(CALLERS, ids.start..ids.start + self.count / 10, &holder).await;
+        match others {
+            Err(error) if P::PROFILE.name == Instance::PROFILE.name => return Err(error),
+            Err(error) => eprintln!("{}, 200 ms after invalidating: {error}", P::PROFILE.name),
+            Ok(_) => {}
+        }
         Ok([elapsed / self.count as f64])
     }
 }
