@@ -181,6 +181,6 @@ impl Placeholder {
 
     pub fn type_name(&self, support: &TokenStream) -> TokenStream {
         let name = &self.root;
-        quote!(&#support::TypeName(::core::any::type_name::<#name>()))
+        quote!(#support::TypeName(::core::any::type_name::<#name>()))
     }
 }

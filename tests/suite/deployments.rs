@@ -59,20 +59,15 @@ async fn cluster_deletes_the_entry_then_the_marker_then_publishes() {
     cache.scope(join_all((0..20).map(|id| page(db.clone(), id)))).await;
     let holder =
         |key: &str| cluster.nodes.iter().position(|node| node.command(&["EXISTS", key]) == "1");
-    // Keys whose entry, marker and notice go to three different nodes.
-    let is_spread =
-        |key: &String| (holder(key), holder(&format!("{key}%dep"))) == (Some(1), Some(2));
-    let key = (0..20).map(|id| format!("row:{id}")).find(is_spread).unwrap();
+    // A key whose entry is on another node than its marker, and than the first, which publishes.
+    let is_apart = |key: &String| ![Some(0), holder(&format!("{key}%dep"))].contains(&holder(key));
+    let key = (0..20).map(|id| format!("row:{id}")).find(is_apart).unwrap();
     let published = || cluster.nodes.iter().map(|node| node.calls("publish")).sum::<u64>();
-    let before = published();
-    cluster.nodes[1..]
-        .iter()
-        .for_each(|node| _ = node.command(&["CLIENT", "PAUSE", "60000", "WRITE"]));
-    assert!(tokio::time::timeout(ms(200), cache.invalidate(&key)).await.is_err());
-    cluster.nodes[2].command(&["CLIENT", "UNPAUSE"]);
-    tokio::time::sleep(ms(200)).await;
-    assert_eq!((holder(&format!("{key}%dep")), published()), (Some(2), before));
-    cluster.nodes[1].command(&["CLIENT", "UNPAUSE"]);
+    let (before, paused) = (published(), &cluster.nodes[holder(&key).unwrap()]);
+    paused.command(&["CLIENT", "PAUSE", "60000", "WRITE"]);
+    assert!(tokio::time::timeout(ms(300), cache.invalidate(&key)).await.is_err());
+    assert_eq!((holder(&format!("{key}%dep")).is_some(), published()), (true, before));
+    paused.command(&["CLIENT", "UNPAUSE"]);
     delivered(&cache).await;
     assert_eq!(
         (holder(&key), holder(&format!("{key}%dep")), published()),

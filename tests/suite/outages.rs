@@ -241,3 +241,24 @@ async fn a_write_whose_reply_is_lost_is_never_sent_again() {
     .await;
     assert_eq!(redis.command(&["EXISTS", "row:1%dep"]), "0");
 }
+
+#[tokio::test]
+async fn a_fill_that_fails_leaves_no_lease_to_wait_for() {
+    let faults: [&[&str]; 2] =
+        [&["CONFIG", "SET", "maxmemory", "1"], &["CLIENT", "KILL", "TYPE", "pubsub"]];
+    for fault in faults {
+        let (redis, db) = (Redis::start(), Db::with_rows(2));
+        let (cache, gate) = (on(&redis).await, db.hold_next_query());
+        let slow = spawn_on(&cache, db.clone().row(1));
+        db.reached(1).await;
+        redis.command(fault);
+        sleep(ms(50)).await;
+        drop(gate);
+        slow.await.unwrap().unwrap();
+        // A lease that only runs out keeps its holder and deadline.
+        let is_released =
+            async || redis.bytes(&["GETRANGE", "row:1", "20", "31"]).iter().all(|byte| *byte == 0);
+        let (_, took) = timed(eventually("it is released", is_released)).await;
+        assert!(took < secs(5), "the key has merely expired");
+    }
+}

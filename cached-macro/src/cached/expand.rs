@@ -137,7 +137,7 @@ impl Cached<'_> {
         // Spanned so that a missing trait is reported on the user's return type.
         let output = self.function.output.span();
         let at_output = |tokens: TokenStream| respanned(&tokens, output);
-        let in_memory = at_output(quote!(__value.in_memory()));
+
         let codec = match self.options.codec.get() {
             _ if self.options.l2_is_off() => quote!(),
             Some(_) => {
@@ -151,7 +151,7 @@ impl Cached<'_> {
         };
         quote! {{
             let __value = #shape.value();
-            let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(#in_memory #codec)));
+            let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(__value.in_memory() #codec)));
             let __rules = #support::Rules { #(#computed)* ..__FAMILY.rules };
             #support::Call::new(__cache, __site, __rules, __type, __when, __generic_parts)
         }}
@@ -182,14 +182,15 @@ impl Cached<'_> {
         let can_fail =
             enabled(&options.stale_if_error).map(|time| quote_spanned!(time.span=> .can_fail()));
         let may_be_nothing = options.not_found.is_given() || options.expiry.is_given();
-        let null_check = options.null_ttl.get().filter(|_| options.has_null_ttl() && !may_be_nothing).map(|ttl| {
-            let span = ttl.fixed().map_or(output.span(), |time| time.span);
-            let require = respanned(&quote!(#support::probe::require_nothing), span);
-            let arguments = quote!(__shape.value(), #probe.__optional(), (&&&__shape.value()).__is_empty().1);
-            let mut arguments = Group::new(proc_macro2::Delimiter::Parenthesis, arguments);
-            arguments.set_span(span);
-            quote!(#require #arguments;)
-        });
+        let null_check =
+            options.null_ttl.get().filter(|_| options.has_null_ttl() && !may_be_nothing).map(
+                |ttl| {
+                    let span = ttl.fixed().map_or(output.span(), |time| time.span);
+                    let kinds = quote!((#probe.__optional(), (&&&__shape.value()).__is_empty().1));
+                    let kinds = respanned(&kinds, span);
+                    quote!(#support::probe::require_nothing(__shape.value(), #kinds);)
+                },
+            );
         let mut hit = respanned(&quote!(#support::hit), output.span());
         let (mut make_missing, mut prepare_missing, mut absence) = (quote!(), quote!(), quote!(()));
         if let Some(NotFound { pattern, guard, constructor }) = options.not_found.get() {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::invalidate::{Connection, Supervisor, Targets};
 use crate::key::Key;
-use crate::read::{Core, RENEW_EVERY};
+use crate::read::Core;
 use crate::stats::{Breaker, Stats};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -128,16 +128,12 @@ impl Background {
     }
 
     async fn upkeep(&self) {
-        let mut renewed = Instant::now();
         loop {
             sleep(TICK).await;
             self.core.invalidator.submit_repeats(Instant::now());
-            if renewed.elapsed() >= RENEW_EVERY {
-                renewed = Instant::now();
-                self.core.leases.renew();
-                #[cfg(feature = "metrics")]
-                self.exporter.export(self.stats());
-            }
+            self.core.leases.maintain(&self.core.invalidator.link);
+            #[cfg(feature = "metrics")]
+            self.exporter.export_if_due(|| self.stats());
             while self.core.local.lock().tidy() {
                 tokio::task::yield_now().await;
             }

@@ -34,57 +34,56 @@ impl Invalidator {
     /// Delivers one lane for as long as `line` lasts.
     pub(super) async fn deliver(self: Arc<Self>, line: Arc<Line>, kind: Kind) {
         loop {
-            while !line.is_usable() {
-                sleep(RETRY_AFTER).await;
-            }
             let (names, end) = kind.lane(&mut self.journal.lock()).next_batch(BATCH);
-            let delivered = match kind {
-                _ if names.is_empty() => {
-                    self.work[kind as usize].notified().await;
-                    continue;
-                }
+            match kind {
+                _ if names.is_empty() => self.work[kind as usize].notified().await,
                 Kind::Keys => self.deliver_keys(&line, &names).await,
                 Kind::Prefixes => self.deliver_prefixes(&line, &names).await,
-            };
-            if delivered.is_ok() {
+            }
+            if !names.is_empty() {
                 kind.lane(&mut self.journal.lock()).confirm(end);
                 self.progress.send_replace(());
-            } else {
-                sleep(RETRY_AFTER).await;
             }
         }
     }
 
-    async fn deliver_keys(&self, line: &Line, keys: &[Name]) -> Result<(), Unavailable> {
+    async fn deliver_keys(&self, line: &Line, keys: &[Name]) {
         let markers: Vec<Name> = keys.iter().map(|key| marker_of(key)).collect();
-        ask(line, line.session.delete(keys, &markers, self.notice(keys, &[]))).await
+        insist(line, || line.session.delete(keys, &markers, self.notice(keys, &[]))).await;
     }
 
     /// Entries go before markers: a load that makes a new marker must find no old entry.
-    async fn deliver_prefixes(&self, line: &Line, prefixes: &[Name]) -> Result<(), Unavailable> {
+    async fn deliver_prefixes(&self, line: &Line, prefixes: &[Name]) {
         let stem = prefixes.iter().map(|prefix| &**prefix).reduce(common_start).unwrap_or_default();
         for suffix in ["", MARKER_SUFFIX] {
             let mut cursor = Some(Cursor::default());
             while let Some(from) = cursor {
-                let mut page = ask(line, line.session.scan(stem, suffix, from)).await?;
+                let mut page = insist(line, || line.session.scan(stem, suffix, from)).await;
                 page.keys.retain(|key| prefixes.iter().any(|prefix| key.starts_with(&**prefix)));
                 self.progress.send_replace(());
                 for keys in page.keys.chunks(BATCH) {
-                    ask(line, line.session.delete(keys, &[], None)).await?;
+                    insist(line, || line.session.delete(keys, &[], None)).await;
                     self.progress.send_replace(());
                 }
                 cursor = page.next;
             }
         }
-        ask(line, line.session.delete(&[], &[], self.notice(&[], prefixes))).await
+        insist(line, || line.session.delete(&[], &[], self.notice(&[], prefixes))).await;
     }
 }
 
-async fn ask<T>(line: &Line, request: Answered<'_, T>) -> Result<T, Unavailable> {
-    line.in_time(request).await?.map_err(|error| {
-        line.warn_of(&error);
-        Unavailable
-    })
+/// Repeats one step until it succeeds, so that a long scan need not start over.
+async fn insist<'a, T>(line: &Line, request: impl Fn() -> Answered<'a, T>) -> T {
+    loop {
+        if line.is_usable() {
+            match line.in_time(request()).await {
+                Ok(Ok(answer)) => return answer,
+                Ok(Err(error)) => line.warn_of(&error),
+                Err(Unavailable) => {}
+            }
+        }
+        sleep(RETRY_AFTER).await;
+    }
 }
 
 fn common_start<'a>(a: &'a str, b: &'a str) -> &'a str {

@@ -40,6 +40,8 @@ pub(super) struct Lane {
     latest: HashMap<Name, u64, foldhash::fast::RandomState>,
     sent: u64,
     confirmed: u64,
+    /// The furthest that `confirmed` has been. A replay does not set it back.
+    once_confirmed: u64,
 }
 
 impl Lane {
@@ -59,7 +61,7 @@ impl Lane {
         *latest
     }
 
-    /// Drops the oldest names. True if one of them was not confirmed.
+    /// Drops the oldest names. True if one of them was never confirmed.
     fn trim(&mut self, limit: usize) -> bool {
         while self.names.len() > limit || self.bytes > MAX_BYTES {
             let Some(name) = self.names.pop_front() else { break };
@@ -69,7 +71,7 @@ impl Lane {
                 self.latest.remove(&name);
             }
         }
-        let lost = self.confirmed < self.dropped;
+        let lost = self.once_confirmed < self.dropped;
         self.confirm(self.dropped);
         lost
     }
@@ -92,6 +94,7 @@ impl Lane {
 
     pub fn confirm(&mut self, up_to: u64) {
         self.confirmed = self.confirmed.max(up_to);
+        self.once_confirmed = self.once_confirmed.max(up_to);
     }
 
     fn pending(&self, name: &str) -> Option<u64> {
@@ -158,5 +161,25 @@ impl Journal {
         for lane in [&mut self.keys, &mut self.prefixes] {
             (lane.confirmed, lane.sent) = (lane.dropped, lane.dropped);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_journal_being_replayed_does_not_overflow() {
+        let keys = |range: std::ops::Range<usize>| Targets {
+            keys: range.map(|n| n.to_string().into()).collect(),
+            prefixes: Vec::new(),
+        };
+        let mut journal = Journal::default();
+        journal.add(&keys(0..MAX_KEYS));
+        let (_, end) = journal.keys.next_batch(MAX_KEYS);
+        journal.keys.confirm(end);
+        journal.replay();
+        journal.add(&keys(MAX_KEYS..MAX_KEYS + 1));
+        assert_eq!((journal.queued(), journal.unconfirmed().prefixes.len()), (MAX_KEYS, 0));
     }
 }

@@ -104,10 +104,10 @@ impl Parts for () {
     }
 }
 
-impl<T: Serialize + ?Sized, Rest: Parts> Parts for (&T, Rest) {
+impl<T: Serialize, Rest: Parts> Parts for (T, Rest) {
     #[inline(always)]
     fn visit(&self, visitor: &mut impl PartVisitor) -> Walked {
-        visitor.part(self.0)?;
+        visitor.part(&self.0)?;
         self.1.visit(visitor)
     }
 }

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 use serde::Serialize;
 
-use super::{Key, KeyPart, PartVisitor, Parts};
+use super::{Key, PartVisitor, Parts};
 use crate::walk::{Atom, Group, Sink, Walked, name_hash, walk};
 
 /// A longer part is replaced by its hash.
@@ -31,9 +31,9 @@ impl KeyBuilder {
         self
     }
 
-    pub fn part<T: KeyPart + ?Sized>(mut self, part: &T) -> Self {
+    pub fn part(mut self, part: impl Serialize) -> Self {
         // No entry is ever stored under a part that fails, so the text that is left names none.
-        let _ = self.push_part(part);
+        let _ = self.push_part(&part);
         self
     }
 

@@ -3,6 +3,8 @@
 mod filters;
 mod limits;
 
-pub(crate) use filters::{Filters, KeyFilter};
+pub(crate) use filters::Filters;
+#[cfg(feature = "known-keys")]
+pub(crate) use filters::KeyFilter;
 pub(crate) use limits::Limits;
 pub use limits::Overloaded;

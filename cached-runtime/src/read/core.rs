@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::lease::Leases;
+use super::held::Leases;
 use crate::family::{Family, Rules};
 use crate::invalidate::Invalidator;
 use crate::local::Local;

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::frame::Learnt;
-use super::lease::TOKEN_LIFE;
+use super::held::TOKEN_LIFE;
 use super::{Read, Wanted};
 use crate::clock::millis;
 use crate::entry::{Body, Header, MAX_DEPENDENCIES, Summary, Unstorable, Value};

@@ -4,28 +4,19 @@
 //! delete also voids every load under way, with no assumption about time. The lease beside the
 //! token only says who should load; taking it over or releasing it keeps the token.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use slotmap::SlotMap;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::held::{LEASE, TOKEN_LIFE};
 use super::look::Places;
 use super::{Purpose, Read, Wanted};
 use crate::clock::millis;
 use crate::entry::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
 use crate::invalidate::Receipt;
-use crate::key::Name;
-use crate::store::{Line, Op, Ops, Reply, Unavailable};
-
-/// How long a dead holder delays the others.
-const LEASE: Duration = Duration::from_secs(2);
-pub(crate) const RENEW_EVERY: Duration = Duration::from_millis(500);
-
-/// How long a key with no value stays after its last renewal, for a slow holder to fill.
-pub(super) const TOKEN_LIFE: Duration = Duration::from_secs(10);
+use crate::local::Outcome;
+use crate::store::{Op, Ops, Reply, Unavailable};
 
 /// A call waits for this many holders, and loses this many claims, before it loads anyway.
 const HOLDERS: usize = 2;
@@ -79,43 +70,6 @@ impl Wanted {
             _ => Op::Create { key, value, ttl },
         };
         (header, op)
-    }
-}
-
-slotmap::new_key_type! { pub(super) struct LeaseId; }
-
-struct Lease {
-    line: Arc<Line>,
-    key: Name,
-    header: Header,
-}
-
-impl Lease {
-    /// Rewrites the lease, if it is still this holder's.
-    fn rewrite(&self, holder: u32, leased_until: u64) {
-        let expect = Bytes::copy_from_slice(&self.header.to_bytes()[..LEASE_AT + size_of::<u32>()]);
-        let value = Bytes::copy_from_slice(
-            &Header { holder, leased_until, ..self.header }.to_bytes()[LEASE_AT..],
-        );
-        self.line
-            .send([Op::Patch { key: self.key.clone(), expect, value, ttl: TOKEN_LIFE }].into());
-    }
-}
-
-/// The leases that this instance holds. One task renews them all, so a load needs no timer.
-#[derive(Default)]
-pub(crate) struct Leases(Mutex<SlotMap<LeaseId, Lease>>);
-
-impl Leases {
-    pub fn renew(&self) {
-        for lease in self.0.lock().values() {
-            lease.rewrite(lease.header.holder, lease.line.now() + millis(LEASE));
-        }
-    }
-
-    /// Stops renewing a lease that a fill has ended.
-    pub(super) fn forget(&self, id: LeaseId) {
-        self.0.lock().remove(id);
     }
 }
 
@@ -204,8 +158,7 @@ impl Read {
 
     /// Claims the keys that nobody holds. False if someone else was faster on any of them.
     async fn claim(&mut self) -> Result<bool, Unavailable> {
-        let line = self.line.clone().ok_or(Unavailable)?;
-        let (now, mut free) = (line.now(), self.open_keys());
+        let (now, mut free) = (self.now()?, self.open_keys());
         free.retain(|at| self.wanted[*at].seen.holder(now).is_none());
         if free.is_empty() {
             return Ok(true);
@@ -215,8 +168,7 @@ impl Read {
             let wanted = &mut self.wanted[*at];
             let (header, op) = wanted.claim(now + millis(LEASE));
             // Noted before it is sent, so that a cancelled call releases it too.
-            let lease = Lease { line: line.clone(), key: wanted.name.clone(), header };
-            wanted.lease = Some(self.core.leases.0.lock().insert(lease));
+            wanted.lease = Some(self.core.leases.hold(wanted.name.clone(), header));
             ops.push(op);
             tokens.push(header.token);
         }
@@ -237,12 +189,12 @@ impl Read {
 
     pub(super) fn release_leases(&mut self) {
         // A failed reload lets its lease run out instead, which makes every instance back off.
-        let backs_off =
-            self.purpose == Purpose::Reload && !matches!(self.ending, crate::local::Outcome::Retry);
+        let backs_off = self.purpose == Purpose::Reload && !matches!(self.ending, Outcome::Retry);
         for id in self.wanted.iter_mut().filter_map(|wanted| wanted.lease.take()) {
-            let lease = self.core.leases.0.lock().remove(id);
-            if let Some(lease) = lease.filter(|_| !backs_off) {
-                lease.rewrite(0, 0);
+            if backs_off {
+                self.core.leases.forget(id);
+            } else {
+                self.core.leases.release(id, &self.core.invalidator.link);
             }
         }
     }

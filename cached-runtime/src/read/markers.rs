@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::frame::{Frame, Learnt};
-use super::lease::TOKEN_LIFE;
+use super::held::TOKEN_LIFE;
 use super::look::Candidate;
 use super::{Purpose, Read};
 use crate::entry::{MAX_DEPENDENCIES, Token};

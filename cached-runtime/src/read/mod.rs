@@ -14,6 +14,7 @@ mod board;
 mod core;
 mod fill;
 mod frame;
+mod held;
 mod lease;
 mod look;
 mod markers;
@@ -31,7 +32,6 @@ pub use self::core::Mode;
 pub(crate) use fill::Loaded;
 pub use frame::depends_on;
 pub(crate) use frame::{Frame, LOAD};
-pub(crate) use lease::RENEW_EVERY;
 
 use self::core::FamilyState;
 use crate::entry::{Token, Value, ValueType};
@@ -40,7 +40,8 @@ use crate::key::{Name, Packed};
 use crate::local::{Answer, Flight, Keep, Outcome};
 use crate::stats::Counters;
 use crate::store::{Line, Ops, Reply, Unavailable};
-use lease::{LeaseId, Seen};
+use held::LeaseId;
+use lease::Seen;
 use markers::Tokens;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,24 +1,31 @@
 //! Reports snapshots to the `metrics` facade, so that a hit never has to.
 
+use std::time::{Duration, Instant};
+
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
 use super::{Breaker, FamilyStats, Stats};
 
+const EXPORT_EVERY: Duration = Duration::from_millis(500);
+
 pub(crate) struct Exporter {
     namespace: String,
-    last: Mutex<Option<Stats>>,
+    last: Mutex<(Instant, Option<Stats>)>,
 }
 
 impl Exporter {
     pub fn new(namespace: &str) -> Self {
-        Self { namespace: namespace.into(), last: Mutex::default() }
+        Self { namespace: namespace.into(), last: Mutex::new((Instant::now(), None)) }
     }
 
-    pub fn export(&self, now: Stats) {
+    pub fn export_if_due(&self, stats: impl FnOnce() -> Stats) {
         let mut last = self.last.lock();
-        export(&self.namespace, last.as_ref(), &now);
-        *last = Some(now);
+        if last.0.elapsed() >= EXPORT_EVERY {
+            let now = stats();
+            export(&self.namespace, last.1.as_ref(), &now);
+            *last = (Instant::now(), Some(now));
+        }
     }
 }
 

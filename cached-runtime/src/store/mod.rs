@@ -100,7 +100,7 @@ pub(crate) enum Reply {
     Failed(StoreError),
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Cursor {
     node: usize,
     at: u64,

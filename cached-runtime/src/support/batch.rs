@@ -9,7 +9,7 @@ use std::task::Poll;
 use tracing::Instrument;
 
 use super::load::run_loader;
-use super::probe::Probe;
+use super::probe::{Probe, Returns};
 use super::{Call, Fallible, Outcome, Shape, hit};
 use crate::cache::Cache;
 use crate::entry::Cacheable;
@@ -18,9 +18,22 @@ use crate::key::Parts;
 use crate::protect::Overloaded;
 use crate::read::Read;
 
+/// What a batch function returns: a collection of ids and their values.
+#[diagnostic::on_unimplemented(
+    message = "a function with `each` returns ids with their values, but this returns `{Self}`",
+    label = "the cache cannot tell which value belongs to which id",
+    note = "return a `HashMap<Id, T>`, a `BTreeMap<Id, T>` or a `Vec<(Id, T)>`, or a `Result` of one"
+)]
+pub trait Pairs<K, V>: IntoIterator<Item = (K, V)> + FromIterator<(K, V)> {}
+
+#[diagnostic::do_not_recommend]
+impl<K, V, M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>> Pairs<K, V> for M {}
+
 /// `M` is the map, or other collection of `(K, V)`, that the function returns in `R`.
 pub struct Batch<R, M, K, V> {
     outcome: Outcome<R, M>,
+    collect: fn(&mut dyn Iterator<Item = (K, V)>) -> M,
+    spread: fn(M) -> Vec<(K, V)>,
     overloaded: Option<fn() -> R>,
     /// How one element's value is returned.
     pub element: Shape<Option<V>, V>,
@@ -32,15 +45,22 @@ pub struct Batch<R, M, K, V> {
     read: Option<Box<Read>>,
 }
 
-impl<R, M, K, V> Batch<R, M, K, V>
-where
-    M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>,
-    K: Clone + Eq + Hash,
-{
-    pub fn new(outcome: Outcome<R, M>) -> Self {
-        let element = super::probe::Returns::__shape(&&Probe::<Option<V>>::NEW);
-        let (places, values, missing) = Default::default();
-        Self { outcome, overloaded: None, element, places, values, missing, read: None }
+impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
+    pub fn new(outcome: Outcome<R, M>) -> Self
+    where
+        M: Pairs<K, V>,
+    {
+        Self {
+            outcome,
+            collect: |pairs| pairs.collect(),
+            spread: |pairs| pairs.into_iter().collect(),
+            overloaded: None,
+            element: Returns::__shape(&&Probe::<Option<V>>::NEW),
+            places: HashMap::default(),
+            values: Vec::new(),
+            missing: Vec::new(),
+            read: None,
+        }
     }
 
     pub fn sheds(&mut self)
@@ -49,14 +69,7 @@ where
     {
         self.overloaded = Some(|| R::fail(Overloaded.into()));
     }
-}
 
-impl<R, M, K, V> Batch<R, M, K, V>
-where
-    M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>,
-    K: Clone + Eq + Hash,
-    V: Cacheable,
-{
     /// Looks `id` up in L1. True if it is new to this batch and has missed.
     pub fn misses(
         &mut self,
@@ -129,7 +142,7 @@ where
 
     /// Rows that nobody asked for are dropped, as they would be absent from a hit.
     fn take(&mut self, rows: M) {
-        for (id, value) in rows {
+        for (id, value) in (self.spread)(rows) {
             if let Some(place) = self.places.get(&id) {
                 self.values[*place].1 = Some(value);
             }
@@ -137,8 +150,7 @@ where
     }
 
     fn result(&mut self) -> R {
-        (self.outcome.wrap)(
-            self.values.drain(..).filter_map(|(id, value)| Some((id, value?))).collect(),
-        )
+        let mut found = self.values.drain(..).filter_map(|(id, value)| Some((id, value?)));
+        (self.outcome.wrap)((self.collect)(&mut found))
     }
 }

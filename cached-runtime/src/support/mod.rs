@@ -21,9 +21,9 @@ pub use evict::Evict;
 pub use load::{Load, Missing};
 pub use shape::{Fallible, Outcome, Shape};
 
-/// Has the compiler report a missing trait at the placeholder's argument.
+/// Has the compiler report a missing trait at the placeholder's argument, and only there.
 #[inline(always)]
-pub fn part<T: KeyPart + ?Sized>(part: &T) -> &T {
+pub fn part<T: KeyPart + ?Sized>(part: &T) -> impl serde::Serialize {
     part
 }
 

@@ -159,12 +159,8 @@ impl<V> MayBeEmpty<V> for Probe<V> {
 pub trait HasNothing<V> {}
 
 #[diagnostic::do_not_recommend]
-impl<V, Collection> HasNothing<V> for (Yes, Collection) {}
+impl<V, Collection> HasNothing<V> for (PhantomData<Yes>, Collection) {}
 #[diagnostic::do_not_recommend]
-impl<V> HasNothing<V> for (No, Yes) {}
+impl<V> HasNothing<V> for (PhantomData<No>, PhantomData<Yes>) {}
 
-pub fn require_nothing<V, O, C>(_: Probe<V>, _: PhantomData<O>, _: PhantomData<C>)
-where
-    (O, C): HasNothing<V>,
-{
-}
+pub fn require_nothing<V>(_: Probe<V>, _: impl HasNothing<V>) {}

@@ -67,10 +67,7 @@ impl<R, V> Shape<R, V> {
 }
 
 impl<V> Probe<V> {
-    pub fn in_memory(self) -> ValueType
-    where
-        V: Cacheable,
-    {
+    pub fn in_memory(self) -> ValueType {
         ValueType::of::<V>()
     }
 

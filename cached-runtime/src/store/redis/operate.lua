@@ -18,6 +18,15 @@ local function extend(key, ttl)
   if call('PTTL', key) < tonumber(ttl) then call('PEXPIRE', key, ttl) end
 end
 
+-- A full Redis refuses writes but not deletes. Left as it is, the key would keep others waiting.
+local function write_or_delete(command, key, ...)
+  local reply = redis.pcall(command, key, ...)
+  if type(reply) == 'table' and reply.err then
+    if string.find(reply.err, 'OOM') then call('DEL', key) end
+    error(reply)
+  end
+end
+
 local function mark(key, value, ttl)
   local time = call('TIME')
   local now = time[1] * 1000000 + time[2]
@@ -41,9 +50,9 @@ local function operate(key, letter, expect, value, ttl)
   local head = peek(key)
   if letter == 'h' or head == 0 or string.sub(head, 1, #expect) ~= expect then return head end
   if letter == 'r' then
-    call('SET', key, value, 'PX', ttl)
+    write_or_delete('SET', key, value, 'PX', ttl)
   else
-    call('SETRANGE', key, LEASE_AT, value)
+    write_or_delete('SETRANGE', key, LEASE_AT, value)
     extend(key, ttl)
   end
   return 1

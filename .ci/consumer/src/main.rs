@@ -1,0 +1,27 @@
+//! A user's crate that depends on `cached-runtime` alone, besides a runtime to run it on.
+
+use cached_runtime::{Cache, cache_evict, key, two_level_cached};
+
+#[two_level_cached(key = "pms:product:<id>", l1_ttl = "5s", l2_ttl = "30m", null_ttl = "60s")]
+async fn product(id: u64) -> Result<Option<String>, std::io::Error> {
+    Ok(Some(format!("product {id}")))
+}
+
+#[cache_evict(key = "pms:product:<id>", again_after = "off")]
+async fn save(id: u64) {}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let (cache, id) = (Cache::builder().build().await?, 1);
+    cache.install()?;
+    assert_eq!(product(id).await?, product(id).await?);
+    save(id).await;
+    assert_eq!(cache.inspect(key!("pms:product:<id>")).await.l1, None);
+    assert_eq!(cache.stats().families[0].loads, 1);
+
+    // Without the `tls` feature, such a URL is refused before anything connects.
+    let refusal = Cache::builder().redis("rediss://127.0.0.1:1").build().await.unwrap_err();
+    assert!(refusal.to_string().contains("`tls` feature"));
+    println!("the consumer works");
+    Ok(())
+}

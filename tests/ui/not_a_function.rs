@@ -1,0 +1,6 @@
+use cached_runtime::two_level_cached;
+
+#[two_level_cached(key = "product:<id>", l1_ttl = "5s", l2_ttl = "30m")]
+struct Product;
+
+fn main() {}

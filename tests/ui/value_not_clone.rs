@@ -1,0 +1,10 @@
+use cached_runtime::two_level_cached;
+
+struct Product(u64);
+
+#[two_level_cached(key = "product:<id>", l1_ttl = "5s", l2_ttl = "off")]
+async fn product(id: u64) -> Option<Product> {
+    Some(Product(id))
+}
+
+fn main() {}
