@@ -82,7 +82,7 @@ fn package() -> Result<PathBuf> {
 fn build(package: &Path, name: &str, source: &str) -> Result<f64> {
     fs::write(package.join(format!("src/bin/{name}.rs")), source)?;
     let start = Instant::now();
-    let output = Command::new(env!("CARGO"))
+    let output = Command::new("cargo")
         .args(["build", "--quiet", "--bin", name])
         .env("CARGO_INCREMENTAL", "0")
         .current_dir(package)
