@@ -4,8 +4,7 @@
 //! `/admin/hot-keys`. It holds keys and no values: those come from L2, by the usual path.
 
 use anyhow::Result;
-use cached_runtime::{Cache, MemoryStore, key, two_level_cached};
-use serde::Deserialize;
+use cached_runtime::{Cache, HotKey, MemoryStore, key, two_level_cached};
 
 const TEMPLATE: &str = "pms:product:<id>";
 const BEST_SELLERS: [u64; 3] = [7, 42, 99];
@@ -15,16 +14,9 @@ async fn product(id: u64) -> Result<String> {
     Ok(format!("Product {id}"))
 }
 
-/// The fields of `cached_runtime::HotKey` that the new instance needs.
-#[derive(Deserialize)]
-struct ListedKey {
-    template: String,
-    parts: Vec<String>,
-}
-
 /// Skips what it does not know, since the old instance may run other code.
 fn product_ids(hot_keys: &str) -> Result<Vec<u64>> {
-    let listed: Vec<ListedKey> = serde_json::from_str(hot_keys)?;
+    let listed: Vec<HotKey> = serde_json::from_str(hot_keys)?;
     let products = listed.iter().filter(|key| key.template == TEMPLATE);
     Ok(products.filter_map(|key| key.parts.first()?.parse().ok()).collect())
 }

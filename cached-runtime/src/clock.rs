@@ -9,10 +9,11 @@ use tokio::time::Instant;
 const COARSE_LAG: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
+
 pub(crate) struct Deadline {
     /// Until the coarse clock shows this, the deadline is surely ahead.
-    surely_ahead: u64,
-    pub exact: Instant,
+    pub surely_ahead: u64,
+    pub expires: Instant,
 }
 
 impl Deadline {
@@ -22,13 +23,18 @@ impl Deadline {
             Some(safe) if !clock_can_pause() => coarse.saturating_add(safe.into()).as_ticks(),
             _ => 0,
         };
-        Self { surely_ahead, exact: Instant::now() + ttl }
+        Self { surely_ahead, expires: Instant::now() + ttl }
     }
 
+    /// Takes the fields apart, so that a hit need not load the second.
     #[inline]
-    pub fn is_ahead(&self) -> bool {
-        coarsetime::Instant::now_without_cache_update().as_ticks() < self.surely_ahead
-            || Instant::now() < self.exact
+    pub fn is_ahead(surely_ahead: u64, expires: &Instant) -> bool {
+        #[cold]
+        fn is_just_ahead(expires: &Instant) -> bool {
+            Instant::now() < *expires
+        }
+        coarsetime::Instant::now_without_cache_update().as_ticks() < surely_ahead
+            || is_just_ahead(expires)
     }
 }
 

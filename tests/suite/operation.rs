@@ -97,7 +97,7 @@ on_both_stores! {
             cache.scope(item("a:b", if n % 5 == 0 { n } else { 7 })).await;
         }
         let hottest = cache.hot_keys(1).remove(0);
-        assert_eq!((&*hottest.key, hottest.template, hottest.parts), ("hot:a%3Ab/x:7", "hot:<shop>/x:<id>", vec!["a:b".into(), "7".into()]));
+        assert_eq!((&*hottest.key, &*hottest.template, hottest.parts), ("hot:a%3Ab/x:7", "hot:<shop>/x:<id>", vec!["a:b".into(), "7".into()]));
         sleep(secs(2)).await;
         for (id, is_hot) in [(7, true), (5, false)] {
             cache.scope(item("a:b", id)).await;

@@ -77,7 +77,7 @@ impl Cached<'_> {
                 sites: ::std::sync::OnceLock::new(),
             };
             #support::submit!(#support::Registered(&__FAMILY));
-            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()));
+
         }
     }
 
@@ -120,20 +120,27 @@ impl Cached<'_> {
             _ => quote!(::core::any::type_name_of_val(&(#(&#generic_parts,)*))),
         };
         quote! {
+            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()));
             let __cache = #cache;
             let __when: bool = #when;
             let __generic_parts = #generic_parts;
         }
     }
 
-    /// An expression of type `Call`, for values that `shape` describes.
-    fn begin_call(&self, shape: &TokenStream) -> TokenStream {
+    /// An expression of type `Rules`.
+    fn rules(&self) -> TokenStream {
         let support = self.scope.support;
         let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
             Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
             Ttl::Fixed(_) => None,
         });
         let computed = computed.map(|(name, value)| quote!(#name: #value,));
+        quote!(#support::Rules { #(#computed)* ..__FAMILY.rules })
+    }
+
+    /// An expression of type `Call`, for values that `shape` describes.
+    fn begin_call(&self, shape: &TokenStream) -> TokenStream {
+        let support = self.scope.support;
         // Spanned so that a missing trait is reported on the user's return type.
         let output = self.function.output.span();
         let at_output = |tokens: TokenStream| respanned(&tokens, output);
@@ -152,8 +159,8 @@ impl Cached<'_> {
         quote! {{
             let __value = #shape.value();
             let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(__value.in_memory() #codec)));
-            let __rules = #support::Rules { #(#computed)* ..__FAMILY.rules };
-            #support::Call::new(__cache, __site, __rules, __type, __when, __generic_parts)
+
+            #support::Call::new(__cache, __site, __rules(), __type, __when, __generic_parts)
         }}
     }
 
@@ -177,7 +184,7 @@ impl Cached<'_> {
         let shape = quote!(__shape);
         let probe = quote!((&&&#support::probe::Probe::<#output>::NEW));
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
-        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
+        let (rules, begin, expiry) = (self.rules(), self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&options.shed_after).map(|time| quote_spanned!(time.span=> .sheds()));
         let can_fail =
             enabled(&options.stale_if_error).map(|time| quote_spanned!(time.span=> .can_fail()));
@@ -205,23 +212,23 @@ impl Cached<'_> {
         }
         let finish = self.finish();
         quote! {
-            let __shape = #probe.__shape();
-            #null_check
-            let (__call, __absence) = {
+            // In a block that ends before the await, so that a hit keeps it all in registers.
+            let (__call, __shape, __absence) = {
+                let __shape = #probe.__shape();
+                #null_check
                 #settings
                 #prepare_missing
-                let __begin = || #begin;
+                let __rules = || #rules;
                 #parts
                 if __when {
                     if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, __shape #make_missing) {
                         return __found;
                     }
                 }
-                let mut __call = __begin();
+                let mut __call = #begin;
                 __call.want(&__parts, #dependencies);
-                (__call, #absence)
+                (__call, __shape #expiry #sheds #can_fail, #absence)
             };
-            let __shape = __shape #expiry #sheds #can_fail;
             #finish
         }
     }
@@ -257,8 +264,11 @@ impl Cached<'_> {
     /// A loader that can also run in the background: it owns a copy of all that is borrowed.
     fn owned_loader(&self) -> (TokenStream, TokenStream) {
         let (mut copies, mut borrows, mut body) = (quote!(), quote!(), self.function.body.clone());
+        let support = self.scope.support;
         let mut own = |from: &Ident, to: &Ident, ty: TokenStream, mutability: TokenStream| {
-            copies.extend(quote_spanned!(from.span()=> let #to = <#ty as ::std::borrow::ToOwned>::to_owned(#from);));
+            copies.extend(
+                quote_spanned!(from.span()=> let #to = <#ty as #support::Copied>::copied(#from);),
+            );
             borrows
                 .extend(quote!(let #mutability #to = ::core::borrow::Borrow::<#ty>::borrow(&#to);));
         };
@@ -297,7 +307,7 @@ impl Cached<'_> {
         };
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
         let shape = quote!(__shape);
-        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
+        let (rules, begin, expiry) = (self.rules(), self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&self.options.shed_after)
             .map(|time| quote_spanned!(time.span=> .sheds()))
             .into_iter();
@@ -324,13 +334,13 @@ impl Cached<'_> {
             #(__batch #sheds;)*
             let __call = {
                 #settings
-                let __begin = || #begin;
+                let __rules = || #rules;
                 let mut __call = ::core::option::Option::None;
                 for __id in #ids.iter() {
                     let #ids = __id;
                     #parts
                     if __batch.misses(__id, __cache, __site, &__parts, __when) {
-                        __call.get_or_insert_with(&__begin).want(&__parts, #dependencies);
+                        __call.get_or_insert_with(|| #begin).want(&__parts, #dependencies);
                     }
                 }
                 __call

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Cache;
 use crate::entry::{Body, MAGIC, Token};
@@ -11,13 +11,13 @@ use crate::key::{Key, parts_of};
 use crate::store::{Line, Op, Reply};
 
 /// One of [`Cache::hot_keys`].
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HotKey {
     /// The rendered key.
     pub key: String,
     /// The template that it came from.
-    pub template: &'static str,
+    pub template: String,
     /// The text of each placeholder, unescaped. A part over 128 bytes shows only its hash.
     pub parts: Vec<String>,
     /// Its share of the recent L1 hits, from 0 to 1, estimated from a sample.
@@ -47,7 +47,8 @@ pub enum L2State {
     Absent,
     /// A string that this library did not write.
     Foreign,
-    /// A lease with no value that this release can read: a load is running, or has just ended.
+    /// No value that this release can read: a load is running, or has just ended without storing
+    /// one, as the first load does that learns a new name.
     NoValue,
     /// An entry.
     #[non_exhaustive]
@@ -73,7 +74,7 @@ impl Cache {
         let describe = |(heat, share): (crate::local::Heat, f64)| HotKey {
             parts: parts_of(&heat.name, &heat.site.texts).unwrap_or_default(),
             key: heat.name.to_string(),
-            template: heat.site.family.template,
+            template: heat.site.family.template.into(),
             share,
         };
         directory.hot.top(count).into_iter().map(describe).collect()

@@ -1,5 +1,7 @@
 //! Holds invalidations back until a transaction has ended.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Cache;
 use crate::invalidate::{Receipt, Targets};
+use crate::local::Detour;
 
 /// A dropped scope may have left a commit on its way, so all its invalidations are made again.
 const AGAIN_IF_DROPPED: Duration = Duration::from_secs(1);
@@ -49,7 +52,6 @@ pub(crate) struct WriteScope {
 }
 
 impl WriteScope {
-    #[inline]
     pub fn is_active() -> bool {
         DEFERRED.try_with(|_| ()).is_ok()
     }
@@ -68,7 +70,12 @@ impl WriteScope {
     }
 
     pub async fn run<F: Future>(&mut self, future: F) -> F::Output {
-        let output = DEFERRED.scope(self.deferred.clone(), future).await;
+        let mut future = pin!(DEFERRED.scope(self.deferred.clone(), future));
+        let output = poll_fn(|cx| {
+            let _detour = Detour::enter();
+            future.as_mut().poll(cx)
+        })
+        .await;
         self.has_run = true;
         output
     }

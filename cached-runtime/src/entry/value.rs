@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Codec, Summary, summarize};
@@ -26,6 +27,16 @@ pub(crate) enum Nothing {
     None = 0,
     /// The error that the `not_found` option names.
     NotFound = 1,
+}
+
+impl Nothing {
+    /// What `value` holds: moved out if nobody shares it. `None` if it is of another type.
+    pub fn unless<V: Cacheable>(value: Value) -> Option<Result<V, Self>> {
+        match value.downcast::<V>() {
+            Ok(value) => Some(Ok(Arc::unwrap_or_clone(value))),
+            Err(other) => other.downcast_ref().copied().map(Err),
+        }
+    }
 }
 
 /// A type that L1 can hold: any that is `Clone + Send + Sync + 'static`.

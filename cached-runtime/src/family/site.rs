@@ -3,17 +3,21 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use foldhash::quality::RandomState;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Family, PLACEHOLDER};
+use crate::key::{Parts, Unpacked};
 
 /// One instantiation of a family's function.
 #[doc(hidden)]
 pub struct Site {
     /// The type name of a closure in the function, which spells out every type argument.
     name: &'static str,
-    /// Leads the packed keys.
+    /// The place of its table in L1.
     pub(crate) id: u32,
+    /// Keeps callers from choosing keys that collide in L1.
+    seed: RandomState,
     /// Seals the entries in L2. It is the same in every process.
     pub(crate) hash: u64,
     /// The text before, between and after the placeholders.
@@ -38,7 +42,7 @@ impl Family {
         while !std::ptr::eq(site.name, name) {
             site = site.next.get_or_init(|| {
                 let mut known = std::iter::successors(Some(first), |s| Some(s.next.get()?));
-                Box::new(Site::new(self, name, known.find(|s| s.name == name).map(|s| s.id)))
+                Box::new(Site::new(self, name, known.find(|s| s.name == name)))
             });
         }
         site
@@ -46,18 +50,24 @@ impl Family {
 }
 
 impl Site {
-    fn new(family: &'static Family, name: &'static str, id: Option<u32>) -> Self {
+    fn new(family: &'static Family, name: &'static str, twin: Option<&Self>) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         let owner = if family.shared { String::new() } else { owner(name, family.function) };
         let template = xxh3_64_with_seed(family.pattern.as_bytes(), family.version.into());
         Self {
             name,
-            id: id.unwrap_or_else(|| NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            id: twin.map_or_else(|| NEXT_ID.fetch_add(1, Ordering::Relaxed), |twin| twin.id),
+            seed: twin.map(|twin| twin.seed.clone()).unwrap_or_default(),
             hash: xxh3_64_with_seed(owner.as_bytes(), template),
             texts: family.pattern.split(PLACEHOLDER).collect(),
             family,
             next: OnceLock::new(),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn key<'a, P: Parts>(&self, parts: &'a P) -> Option<Unpacked<'a, P>> {
+        Unpacked::new(&self.seed, parts)
     }
 
     /// The hash for a call whose key parts have these generic types. Those of the standard

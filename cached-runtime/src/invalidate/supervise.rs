@@ -196,7 +196,7 @@ impl Supervisor {
         for ops in [first, vec![patch, Op::Get(key.clone()), Op::Get(marker.clone())]] {
             for reply in line.session.run(ops).await {
                 if let Reply::Failed(error) = reply {
-                    return Err(error);
+                    return Err(*error);
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Keys in their two forms: machine words for an L1 hit, and text for everything else.
+//! Keys in their two forms: packed for an L1 hit, and text for everything else.
 
 mod pack;
 mod render;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(crate) use pack::{Packed, Packer};
+pub(crate) use pack::{Packed, Unpacked};
 pub use render::KeyBuilder;
 pub(crate) use render::parts_of;
 

@@ -1,89 +1,170 @@
-//! Packs a call's key parts into machine words, one-to-one and without allocating.
+//! The packed form of a key: its parts as tagged bytes, one-to-one.
+//!
+//! A hit never builds it. It walks the parts once to hash them, and once more to compare them
+//! with a packed key in the table.
 
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::quality::{FoldHasher, RandomState};
 use serde::Serialize;
 use smallvec::SmallVec;
 
-use super::PartVisitor;
+use super::{PartVisitor, Parts};
 use crate::walk::{Atom, Group, Sink, Walked, name_hash, walk};
 
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
-const LONGEST_TEXT: usize = 256;
+const LONGEST_TEXT: usize = 4_096;
 
-/// The head word has room for this many 4-bit tags. Later ones take a word each.
-const TAGS_IN_HEAD: u32 = 8;
+/// Four integers, two UUIDs or a string of 37 bytes fit inline.
+type Bytes = SmallVec<[u8; 40]>;
 
-/// A key being packed, on the stack.
-pub(crate) struct Packer {
-    /// The site's id in the high half, and the first atoms' tags in the low half.
-    head: u64,
-    tags: u32,
-    words: SmallVec<[u64; 48]>,
-}
-
-/// A packed key at rest. Two integers, a UUID or a string of 24 bytes fit inline.
 #[derive(Clone, PartialEq, Eq)]
+#[repr(C)]
 pub(crate) struct Packed {
-    head: u64,
-    words: SmallVec<[u64; 4]>,
+    hash: u64,
+    bytes: Bytes,
 }
 
-impl Packer {
+/// A key that is still its parts.
+pub(crate) struct Unpacked<'a, P> {
+    hash: u64,
+    parts: &'a P,
+}
+
+impl<'a, P: Parts> Unpacked<'a, P> {
+    /// `None` if a part fails to serialize.
     #[inline(always)]
-    pub fn new(site: u32) -> Self {
-        Self { head: u64::from(site) << 32, tags: 0, words: SmallVec::new() }
+    pub fn new(seed: &RandomState, parts: &'a P) -> Option<Self> {
+        Some(Self { hash: pack(parts, seed.build_hasher())?.finish(), parts })
     }
 
-    pub fn to_packed(&self) -> Packed {
-        Packed { head: self.head, words: SmallVec::from_slice(&self.words) }
+    pub fn pack(&self) -> Option<Packed> {
+        Some(Packed { hash: self.hash, bytes: pack(self.parts, Bytes::new())? })
     }
+}
+
+impl<P: Parts> papaya::Equivalent<Packed> for Unpacked<'_, P> {
+    #[inline(always)]
+    fn equivalent(&self, packed: &Packed) -> bool {
+        pack(self.parts, Rest(Some(&packed.bytes)))
+            .is_some_and(|rest| rest.0.is_some_and(<[u8]>::is_empty))
+    }
+}
+
+impl Packed {
+    pub fn heap_bytes(&self) -> usize {
+        if self.bytes.spilled() { self.bytes.len() } else { 0 }
+    }
+}
+
+impl Hash for Packed {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+impl<P> Hash for Unpacked<'_, P> {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+#[inline(always)]
+fn pack<O: Out>(parts: &impl Parts, out: O) -> Option<O> {
+    let mut packer = Packer(out);
+    parts.visit(&mut packer).ok().map(|()| packer.0)
+}
+
+/// Where packed bytes go.
+trait Out {
+    fn bytes(&mut self, bytes: &[u8]);
 
     #[inline(always)]
-    fn put<const N: usize>(&mut self, tag: u64, words: [u64; N]) {
-        if self.tags < TAGS_IN_HEAD {
-            self.head |= tag << (4 * self.tags);
-            self.tags += 1;
-        } else {
-            self.words.push(tag);
+    fn word(&mut self, word: u64) {
+        self.bytes(&word.to_le_bytes());
+    }
+
+    /// Says what follows, and how long it is.
+    #[inline(always)]
+    fn tag(&mut self, tag: &[u8]) {
+        self.bytes(tag);
+    }
+}
+
+impl Out for Bytes {
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
+/// It must be the `quality` hasher. Under about one seed in 2,000 the fast one clusters
+/// consecutive ids, and papaya then reallocates a table of the same size without end.
+impl Out for FoldHasher<'static> {
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) {
+        // The hasher's own loop is made for long input, and is not inlined.
+        match (bytes.as_chunks::<16>().0, bytes.last_chunk::<16>()) {
+            (whole, Some(last)) => {
+                whole.iter().for_each(|chunk| self.write_u128(u128::from_le_bytes(*chunk)));
+                self.write_u128(u128::from_le_bytes(*last));
+            }
+            _ => self.write(bytes),
         }
+    }
+
+    #[inline(always)]
+    fn word(&mut self, word: u64) {
+        self.write_u64(word);
+    }
+
+    #[inline(always)]
+    fn tag(&mut self, tag: &[u8]) {
+        self.write_u32(tag.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)));
+    }
+}
+
+/// What is left of a packed key that has matched so far.
+struct Rest<'a>(Option<&'a [u8]>);
+
+impl Out for Rest<'_> {
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.0 = self.0.and_then(|rest| rest.strip_prefix(bytes));
+    }
+}
+
+struct Packer<O>(O);
+
+impl<O: Out> Packer<O> {
+    #[inline(always)]
+    fn put<const N: usize>(&mut self, tag: u8, words: [u64; N]) {
+        self.0.tag(&[tag]);
         for word in words {
-            self.words.push(word);
+            self.0.word(word);
         }
     }
 
-    #[inline]
-    fn put_bytes(&mut self, tag: u64, bytes: &[u8]) {
-        self.put(tag, [bytes.len() as u64]);
-        let hash;
-        let bytes = if bytes.len() > LONGEST_TEXT {
-            hash = blake3::hash(bytes);
-            hash.as_bytes()
+    #[inline(always)]
+    fn put_bytes(&mut self, tag: u8, bytes: &[u8]) {
+        let [low, high] = (bytes.len().min(LONGEST_TEXT + 1) as u16).to_le_bytes();
+        self.0.tag(&[tag, low, high]);
+        if bytes.len() > LONGEST_TEXT {
+            self.0.bytes(blake3::hash(bytes).as_bytes());
         } else {
-            bytes
-        };
-        let (whole, rest) = bytes.as_chunks::<8>();
-        for chunk in whole {
-            self.words.push(u64::from_le_bytes(*chunk));
-        }
-        if !rest.is_empty() {
-            // One overlapping load is faster than copying the odd bytes.
-            self.words.push(match bytes.last_chunk::<8>() {
-                Some(last) => u64::from_le_bytes(*last),
-                None => rest.iter().fold(0, |word, byte| word << 8 | u64::from(*byte)),
-            });
+            self.0.bytes(bytes);
         }
     }
 }
 
-impl PartVisitor for Packer {
+impl<O: Out> PartVisitor for Packer<O> {
     #[inline(always)]
     fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
         walk(part, self)
     }
 }
 
-impl Sink for Packer {
+impl<O: Out> Sink for Packer<O> {
     type Frame = ();
 
     #[inline(always)]
@@ -91,7 +172,7 @@ impl Sink for Packer {
         match atom {
             Atom::Natural(value, _) => self.put(1, [value]),
             Atom::Wide(negative, value, _) => {
-                self.put(2, [negative.into(), value as u64, (value >> 64) as u64]);
+                self.put(if negative { 0 } else { 2 }, [value as u64, (value >> 64) as u64]);
             }
             Atom::Bool(value) => self.put(3, [value.into()]),
             Atom::Float(value) => self.put(4, [value.to_bits()]),
@@ -120,37 +201,21 @@ impl Sink for Packer {
     }
 }
 
-impl Packed {
-    pub fn heap_bytes(&self) -> usize {
-        if self.words.spilled() { size_of_val(&self.words[..]) } else { 0 }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[inline(always)]
-fn hash_words(head: u64, words: &[u64], state: &mut impl Hasher) {
-    state.write_u64(head);
-    words.iter().for_each(|word| state.write_u64(*word));
-}
-
-impl Hash for Packed {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        hash_words(self.head, &self.words, state);
-    }
-}
-
-impl Hash for Packer {
-    #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        hash_words(self.head, &self.words, state);
-    }
-}
-
-impl papaya::Equivalent<Packed> for Packer {
-    #[inline(always)]
-    fn equivalent(&self, other: &Packed) -> bool {
-        // For so few words a loop beats the call to `memcmp`.
-        self.head == other.head
-            && self.words.len() == other.words.len()
-            && self.words.iter().zip(&other.words).all(|(ours, theirs)| ours == theirs)
+    #[test]
+    fn neighbouring_ids_get_unrelated_places() {
+        let seed = RandomState::default();
+        let hash = |id: u64| Unpacked::new(&seed, &(id, ())).unwrap().hash;
+        for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
+            let flips =
+                (0..2_000).filter(|id| (hash(*id) ^ hash(id ^ 1 << from)) >> to & 1 == 1).count();
+            assert!(
+                (700..1_300).contains(&flips),
+                "bit {from} flips bit {to} {flips} times in 2,000"
+            );
+        }
     }
 }

@@ -1,17 +1,18 @@
-//! Every entry and flight of L1, by id, by name and by deadline.
+//! Every entry and flight of L1, by id and by name.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use slotmap::SlotMap;
 use tokio::time::Instant;
 
 use super::eviction::Eviction;
+use super::graves::Graves;
+use super::holders::{Entry, HEAVY, Holder, Holders, Stage};
 use super::hot::Hot;
-use super::index::{SAMPLES, Slot};
+use super::index::SAMPLES;
 use super::log::Log;
 use super::names::Names;
 use super::{Answer, Flight, Hasher, Id, Index};
@@ -19,60 +20,53 @@ use crate::clock::Deadline;
 use crate::entry::Value;
 use crate::family::Site;
 use crate::key::{Name, Packed};
-use crate::stats::Counters;
 
 /// What the index, this directory and mini-moka spend on one entry, as measured on 64-bit Linux.
 const ENTRY_OVERHEAD: usize = 560;
 const DEPENDENCY_OVERHEAD: usize = 96;
 
-/// An entry this heavy is admitted and freed at once, not in a batch that could overshoot.
-const HEAVY: u32 = 16 << 10;
-
 /// Enough to tell the eviction policy of nearly every hit, up to a hit ratio of 90%.
 const SAMPLES_PER_MISS: usize = 8;
 
-/// Expired entries that one hold of the lock frees.
+/// Places that one hold of the lock searches for expired entries.
 const SWEEP: usize = 1_024;
+const SWEEP_EVERY: Duration = Duration::from_millis(500);
 
 /// A value for L1.
 pub(crate) struct Keep {
     pub value: Value,
+
     pub is_null: bool,
     pub bytes: usize,
     pub ttl: Duration,
     /// The TTL if the key is hot.
     pub hot_ttl: Duration,
-    pub counters: Arc<Counters>,
 }
 
-struct Holder {
-    key: Packed,
-    name: Name,
-    hash: u64,
-    site: &'static Site,
-    dependencies: Vec<Name>,
-    stage: Stage,
+/// The search for expired entries, which runs only when there can be any.
+#[derive(Default)]
+struct Sweep {
+    due: Option<Instant>,
+    /// Where the running search has got to.
+    place: Option<usize>,
 }
 
-enum Stage {
-    /// With its key in `joinable`.
-    Flight(Arc<Flight>, u64),
-    Entry {
-        expires: Instant,
-        weight: u32,
-        counters: Arc<Counters>,
-    },
+impl Sweep {
+    fn not_after(&mut self, due: Instant) {
+        self.due = Some(self.due.map_or(due, |other| other.min(due)));
+    }
 }
 
 pub(crate) struct Directory {
     index: Arc<Index>,
     /// A flight that is no longer here is detached: nobody can join it, and it cannot write L1.
-    holders: SlotMap<Id, Holder>,
+    holders: Holders,
     names: Names,
     /// By the hash of a packed key and a lane.
     joinable: HashMap<u64, Id, Hasher>,
-    expiries: BTreeSet<(Instant, Id)>,
+    sweep: Sweep,
     eviction: Eviction,
+    graves: Graves,
     log: Log,
     pub hot: Hot,
     hasher: Hasher,
@@ -84,11 +78,12 @@ impl Directory {
     pub(super) fn new(index: Arc<Index>, capacity: u64, max_entry: u64) -> Self {
         Self {
             index,
-            holders: SlotMap::default(),
+            holders: Holders::default(),
             names: Names::default(),
             joinable: HashMap::default(),
-            expiries: BTreeSet::new(),
+            sweep: Sweep::default(),
             eviction: Eviction::new(capacity),
+            graves: Graves::default(),
             log: Log::default(),
             hot: Hot::new(),
             hasher: Hasher::default(),
@@ -102,18 +97,27 @@ impl Directory {
         self.log.position
     }
 
-    pub fn entry(&self, key: &Packed) -> Option<Answer> {
-        let (id, value) = self.index.get(key)?;
+    pub fn entry(&self, site: &Site, key: &Packed) -> Option<Answer> {
+        let (id, value) = self.index.table(site)?.get(key)?;
+        self.index.count(id);
         let dependencies =
             self.holders.get(id)?.dependencies.iter().map(|name| (name.clone(), None));
         Some(Answer { value, dependencies: dependencies.collect() })
     }
 
     /// The flight to wait for. Flights in different lanes run side by side.
-    pub fn flight(&self, key: &Packed, lane: usize, now: Instant) -> Option<&Arc<Flight>> {
+    pub fn flight(
+        &self,
+        site: &Site,
+        key: &Packed,
+        lane: usize,
+        now: Instant,
+    ) -> Option<&Arc<Flight>> {
         let holder = self.holders.get(*self.joinable.get(&self.hasher.hash_one((key, lane)))?)?;
         match &holder.stage {
-            Stage::Flight(flight, _) if holder.key == *key && !flight.is_overdue(now) => {
+            Stage::Flight(flight, _)
+                if holder.site.id == site.id && holder.key == *key && !flight.is_overdue(now) =>
+            {
                 Some(flight)
             }
             _ => None,
@@ -129,23 +133,13 @@ impl Directory {
         deadline: Instant,
     ) -> Arc<Flight> {
         let (hash, seat) = (self.hasher.hash_one(&**name), self.hasher.hash_one((key, lane)));
-        let mut led = None;
-        let id = self.holders.insert_with_key(|id| {
-            let flight =
-                led.insert(Arc::new(Flight::new(id, name.clone(), self.log.position, deadline)));
-            let stage = Stage::Flight(flight.clone(), seat);
-            Holder {
-                key: key.clone(),
-                name: name.clone(),
-                hash,
-                site,
-                dependencies: Vec::new(),
-                stage,
-            }
-        });
+        let id = self.holders.next_id();
+        let flight = Arc::new(Flight::new(id, name.clone(), self.log.position, deadline));
+        let (stage, key, name) = (Stage::Flight(flight.clone(), seat), key.clone(), name.clone());
+        self.holders.insert(Holder { id, stage, key, name, hash, site, dependencies: Vec::new() });
         self.names.link(hash, id);
         self.joinable.insert(seat, id);
-        led.expect("the closure has run")
+        flight
     }
 
     /// Makes an invalidation of `name` detach `flight`, also one that has already happened.
@@ -167,7 +161,7 @@ impl Directory {
     }
 
     pub fn is_attached(&self, flight: &Flight) -> bool {
-        self.holders.contains_key(flight.id)
+        self.holders.get(flight.id).is_some()
     }
 
     /// Ends `flight`. If it is still attached, its value becomes an entry.
@@ -192,27 +186,18 @@ impl Directory {
         let weight = u32::try_from(weight)
             .ok()
             .filter(|weight| *weight <= self.max_entry && !ttl.is_zero())?;
-        let (deadline, hash, key) = (Deadline::after(ttl), holder.hash, holder.key.clone());
-        let entry =
-            Stage::Entry { expires: deadline.exact, weight, counters: keep.counters.clone() };
+        let (deadline, table) = (Deadline::after(ttl), self.index.table(holder.site)?);
+        let replaced = table.insert(holder.key.clone(), id, keep.value, keep.is_null, deadline);
+        table.counters().entries.add(1);
+        table.counters().bytes.add(weight.into());
+        let entry = Stage::Entry(Entry { expires: deadline.expires, weight, is_offered: false });
         if let Stage::Flight(_, seat) = std::mem::replace(&mut holder.stage, entry) {
             self.vacate(seat, id);
         }
-        keep.counters.entries.add(1);
-        keep.counters.bytes.add(weight.into());
-        self.expiries.insert((deadline.exact, id));
-        let slot = Slot {
-            value: keep.value,
-            deadline,
-            counters: keep.counters,
-            id,
-            is_null: keep.is_null,
-        };
-        if let Some(replaced) = self.index.insert(key, slot) {
-            self.remove(replaced);
-        }
+        replaced.into_iter().for_each(|replaced| self.remove(replaced));
+        self.sweep.not_after(deadline.expires);
         self.read_samples(SAMPLES_PER_MISS);
-        self.eviction.offer(hash, id, weight);
+        self.eviction.add(id, &mut self.holders);
         if weight >= HEAVY {
             self.eviction.settle();
         }
@@ -227,22 +212,29 @@ impl Directory {
     }
 
     fn remove(&mut self, id: Id) {
-        let Some(holder) = self.holders.remove(id) else { return };
+        if let Some(holder) = self.take(id) {
+            self.index.bury(holder);
+        }
+    }
+
+    /// Takes a flight or an entry off the books. An entry is returned, and is still in its table.
+    fn take(&mut self, id: Id) -> Option<Holder> {
+        let holder = self.holders.remove(id)?;
         self.names.unlink(holder.hash, id);
         for name in &holder.dependencies {
             self.names.unlink(self.hasher.hash_one(&**name), id);
         }
-        match holder.stage {
-            Stage::Flight(_, seat) => self.vacate(seat, id),
-            Stage::Entry { expires, weight, counters } => {
-                self.index.remove(&holder.key, id);
-                self.expiries.remove(&(expires, id));
-                self.eviction.withdraw(holder.hash, id);
+        match &holder.stage {
+            Stage::Flight(_, seat) => {
+                self.vacate(*seat, id);
+                None
+            }
+            Stage::Entry(entry) => {
+                self.eviction.withdraw(holder.hash, id, entry);
+                let counters = self.index.table(holder.site)?.counters();
                 counters.entries.sub(1);
-                counters.bytes.sub(weight.into());
-                if weight >= HEAVY {
-                    self.index.reclaim();
-                }
+                counters.bytes.sub(entry.weight.into());
+                Some(holder)
             }
         }
     }
@@ -251,18 +243,24 @@ impl Directory {
     pub fn forget(&mut self, name: &str) {
         let hash = self.hasher.hash_one(name);
         self.log.add_name(hash);
-        self.names.linked(hash).into_iter().for_each(|id| self.remove(id));
+        for id in self.names.linked(hash) {
+            if let Some(holder) = self.take(id) {
+                self.graves.add(holder, &self.index);
+            }
+        }
     }
 
     /// The same for every name that starts with one of `prefixes`. It looks at every entry.
     pub fn forget_prefixes(&mut self, prefixes: &[Name]) {
         prefixes.iter().for_each(|prefix| self.log.add_prefix(prefix.clone()));
         let matches = |name: &Name| prefixes.iter().any(|prefix| name.starts_with(&**prefix));
-        let doomed = self
-            .holders
-            .iter()
-            .filter(|(_, h)| matches(&h.name) || h.dependencies.iter().any(matches));
-        doomed.map(|(id, _)| id).collect::<Vec<Id>>().into_iter().for_each(|id| self.remove(id));
+        let doomed =
+            self.holders.iter().filter(|h| matches(&h.name) || h.dependencies.iter().any(matches));
+        doomed
+            .map(|holder| holder.id)
+            .collect::<Vec<Id>>()
+            .into_iter()
+            .for_each(|id| self.remove(id));
     }
 
     pub fn set_keeps_entries(&mut self, keeps: bool) {
@@ -274,8 +272,10 @@ impl Directory {
 
     /// How long the entry with this key has left.
     pub fn time_left(&self, name: &str) -> Option<Duration> {
-        let left = |id: Id| match &self.holders[id] {
-            Holder { name: own, stage: Stage::Entry { expires, .. }, .. } if **own == *name => {
+        let left = |id: Id| match self.holders.get(id)? {
+            Holder { name: own, stage: Stage::Entry(Entry { expires, .. }), .. }
+                if **own == *name =>
+            {
                 Some(*expires - Instant::now()).filter(|left| !left.is_zero())
             }
             _ => None,
@@ -285,16 +285,32 @@ impl Directory {
 
     /// Frees expired entries and catches up on the samples. True if there is more to do.
     pub fn tidy(&mut self) -> bool {
-        let now = Instant::now();
-        let expired = self.expiries.iter().take(SWEEP).take_while(|(expires, _)| *expires <= now);
-        let expired: Vec<Id> = expired.map(|(_, id)| *id).collect();
-        expired.iter().for_each(|id| self.remove(*id));
+        if self.sweep() {
+            return true;
+        }
         self.read_samples(SAMPLES);
         self.hot.age();
+        self.graves.empty(&self.index);
         self.eviction.settle();
         self.drop_evicted();
         self.index.reclaim();
-        expired.len() == SWEEP
+        false
+    }
+
+    fn sweep(&mut self) -> bool {
+        let now = Instant::now();
+        let starts = |sweep: &mut Sweep| sweep.due.take_if(|due| *due <= now).map(|_| 0);
+        let Some(from) = self.sweep.place.or_else(|| starts(&mut self.sweep)) else { return false };
+        let to = self.holders.places().min(from + SWEEP);
+        for place in from..to {
+            match self.holders.entry_at(place) {
+                Some((id, _, entry)) if entry.expires <= now => self.remove(id),
+                Some((.., entry)) => self.sweep.not_after(entry.expires.max(now + SWEEP_EVERY)),
+                None => {}
+            }
+        }
+        self.sweep.place = Some(to).filter(|to| *to < self.holders.places());
+        self.sweep.place.is_some()
     }
 
     pub fn read_samples(&mut self, then_want: usize) {
@@ -309,9 +325,10 @@ impl Directory {
 
     fn drop_evicted(&mut self) {
         while let Some(id) = self.eviction.next_dropped() {
-            if let Some(Holder { stage: Stage::Entry { counters, .. }, .. }) = self.holders.get(id)
+            if let Some(table) =
+                self.holders.get(id).and_then(|holder| self.index.table(holder.site))
             {
-                counters.evictions.add(1);
+                table.counters().evictions.add(1);
                 self.remove(id);
             }
         }

@@ -63,13 +63,16 @@ impl Flight {
         *self.deadline.lock() = deadline;
     }
 
-    /// A number that no other follower of this flight has.
+    /// Joins the flight, under the directory's lock. No other follower gets the same number.
     pub fn take_ticket(&self) -> usize {
         self.followers.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn finish(&self, outcome: Outcome) {
-        let _ = self.outcome.set(outcome);
+    /// Call it after the flight has left the directory, when nobody can join any more.
+    pub fn finish(&self, outcome: impl FnOnce() -> Outcome) {
+        if self.followers.load(Ordering::Relaxed) > 0 {
+            let _ = self.outcome.set(outcome());
+        }
     }
 
     /// Waits on behalf of a call that began when the invalidation log stood at `called`.

@@ -1,32 +1,56 @@
 //! The part of L1 that a hit reads: no lock, no allocation, and no write to shared memory
 //! except while samples are wanted.
 
-use std::sync::Arc;
+use std::any::Any;
 use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
-use papaya::{Guard, ResizeMode};
+use seize::{Collector, Guard};
 
-use super::{Hasher, Id};
-use crate::clock::Deadline;
-use crate::entry::Value;
-use crate::key::{Packed, Packer};
+use super::Id;
+use super::holders::Holder;
+use super::table::{AnyTable, Table};
+use crate::entry::{Cacheable, Nothing};
+use crate::family::Site;
+use crate::key::Parts;
 use crate::stats::Counters;
 
 /// The most hits that are reported between two looks at the samples.
 pub(super) const SAMPLES: usize = 256;
 
-pub(super) struct Slot {
-    pub value: Value,
-    pub deadline: Deadline,
-    pub counters: Arc<Counters>,
-    pub id: Id,
-    pub is_null: bool,
+const SHELF: usize = 256;
+
+/// A table for each site. A program with more sites gets more shelves, so that no table moves.
+struct Shelf {
+    tables: [OnceLock<Box<dyn AnyTable>>; SHELF],
+    next: OnceLock<Box<Shelf>>,
+}
+
+impl Shelf {
+    fn new() -> Self {
+        Self { tables: [const { OnceLock::new() }; SHELF], next: OnceLock::new() }
+    }
+
+    #[inline(always)]
+    fn place(&self, site: &Site) -> &OnceLock<Box<dyn AnyTable>> {
+        let id = site.id as usize;
+        self.tables.get(id).unwrap_or_else(|| self.further(id))
+    }
+
+    #[cold]
+    fn further(&self, id: usize) -> &OnceLock<Box<dyn AnyTable>> {
+        let shelf =
+            (0..id / SHELF).fold(self, |shelf, _| shelf.next.get_or_init(|| Box::new(Self::new())));
+        &shelf.tables[id % SHELF]
+    }
 }
 
 pub(crate) struct Index {
-    slots: papaya::HashMap<Packed, Slot, Hasher>,
+    shelf: Shelf,
+    /// Frees what the tables remove, once no hit can be reading it.
+    collector: Arc<Collector>,
     /// How many more hits should report themselves. Misses raise it, since what to evict
     /// matters only while there are misses; so does the passing of time, for the hot keys.
     wanted: CachePadded<AtomicIsize>,
@@ -35,35 +59,36 @@ pub(crate) struct Index {
 
 impl Index {
     pub(super) fn new() -> Self {
-        // Writers take turns anyway, and an unfinished resize would slow every hit.
-        let slots =
-            papaya::HashMap::builder().hasher(Hasher::default()).resize_mode(ResizeMode::Blocking);
-        let wanted = AtomicIsize::new(SAMPLES as isize).into();
-        Self { slots: slots.build(), wanted, samples: ArrayQueue::new(SAMPLES) }
-    }
-
-    /// Gives the live value under `key` to `read`, and counts the hit if `read` takes it.
-    #[inline(always)]
-    pub fn hit<R>(&self, key: &Packer, read: impl FnOnce(&Value) -> Option<R>) -> Option<R> {
-        let guard = self.slots.guard();
-        let slot = self.slots.get(key, &guard).filter(|slot| slot.deadline.is_ahead())?;
-        self.count(slot);
-        read(&slot.value)
-    }
-
-    /// The same, for a call that is already off the fast path.
-    pub(super) fn get(&self, key: &Packed) -> Option<(Id, Value)> {
-        let slots = self.slots.pin();
-        let slot = slots.get(key).filter(|slot| slot.deadline.is_ahead())?;
-        self.count(slot);
-        Some((slot.id, slot.value.clone()))
+        Self {
+            shelf: Shelf::new(),
+            collector: Arc::default(),
+            wanted: AtomicIsize::new(SAMPLES as isize).into(),
+            samples: ArrayQueue::new(SAMPLES),
+        }
     }
 
     #[inline(always)]
-    fn count(&self, slot: &Slot) {
-        slot.counters.count_l1_hit(slot.is_null);
+    pub fn hit<V: Cacheable>(&self, site: &Site, parts: &impl Parts) -> Option<Result<V, Nothing>> {
+        let table: &dyn Any = self.table(site)?;
+        let (id, value) = table.downcast_ref::<Table<V>>()?.hit(&site.key(parts)?)?;
+        self.count(id);
+        Some(value)
+    }
+
+    #[inline(always)]
+    pub fn table(&self, site: &Site) -> Option<&dyn AnyTable> {
+        Some(&**self.shelf.place(site).get()?)
+    }
+
+    pub fn ensure_table<V: Cacheable>(&self, site: &Site, counters: &Arc<Counters>) {
+        let new = || Box::new(Table::<V>::new(self.collector.clone(), counters.clone())) as _;
+        self.shelf.place(site).get_or_init(new);
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&self, id: Id) {
         if self.wanted.load(Ordering::Relaxed) > 0 {
-            self.sample(slot.id);
+            self.sample(id);
         }
     }
 
@@ -84,18 +109,16 @@ impl Index {
         }
     }
 
-    /// Returns the id of the entry that it replaces.
-    pub(super) fn insert(&self, key: Packed, slot: Slot) -> Option<Id> {
-        self.slots.pin().insert(key, slot).map(|old| old.id)
-    }
-
-    /// Removes the entry `id`, and not one that has replaced it.
-    pub(super) fn remove(&self, key: &Packed, id: Id) {
-        let _ = self.slots.pin().remove_if(key, |_, slot| slot.id == id);
+    /// Removes an entry from its table.
+    pub(super) fn bury(&self, holder: Holder) {
+        self.table(holder.site).into_iter().for_each(|table| table.remove(&holder.key, holder.id));
+        if holder.is_heavy() {
+            self.reclaim();
+        }
     }
 
     /// Frees what this thread has removed. Left alone, that waits for a batch to fill up.
     pub(super) fn reclaim(&self) {
-        self.slots.guard().flush();
+        self.collector.enter().flush();
     }
 }

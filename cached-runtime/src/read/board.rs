@@ -19,7 +19,8 @@ const RELOAD_LANE: usize = usize::MAX;
 /// A batch waits for overlapping flights this often, and then leads whatever is left.
 const BATCH_ROUNDS: usize = 3;
 
-type Follows = SmallVec<[(usize, Arc<Flight>); 1]>;
+/// The place of a key, its flight, and this call's ticket there.
+type Follows = SmallVec<[(usize, Arc<Flight>, usize); 1]>;
 
 impl Read {
     /// Leaves every key either answered or led. A call never waits while it leads, so two
@@ -38,9 +39,8 @@ impl Read {
                 return;
             }
             self.counters().waits.add(follows.len() as u64);
-            for (at, flight) in follows {
-                let ticket = flight.take_ticket();
-                match flight.wait(called.unwrap_or_default()).await {
+            for (at, flight, ticket) in follows {
+                match Box::pin(flight.wait(called.unwrap_or_default())).await {
                     Outcome::Answered(answer) => {
                         self.inherit(&answer);
                         self.wanted[at].value = Some(answer.value);
@@ -69,13 +69,13 @@ impl Read {
         for (at, wanted) in unanswered.filter(|_| trusts_memory) {
             let may_follow =
                 wanted.wave < WAVES.len() && (is_single || round < BATCH_ROUNDS + wanted.wave);
-            if let Some(answer) = directory.entry(&wanted.packed) {
+            if let Some(answer) = directory.entry(self.site, &wanted.packed) {
                 wanted.value = Some(answer.value);
                 inherited.extend(answer.dependencies);
             } else if let Some(flight) =
-                directory.flight(&wanted.packed, wanted.lane, now).filter(|_| may_follow)
+                directory.flight(self.site, &wanted.packed, wanted.lane, now).filter(|_| may_follow)
             {
-                follows.push((at, flight.clone()));
+                follows.push((at, flight.clone(), flight.take_ticket()));
             }
         }
         if follows.is_empty() {
@@ -96,7 +96,7 @@ impl Read {
         let deadline = self.deadline_before_load(now);
         let (mut directory, wanted) = (self.core.local.lock(), &mut self.wanted[0]);
         wanted.lane = RELOAD_LANE;
-        let is_first = directory.flight(&wanted.packed, RELOAD_LANE, now).is_none();
+        let is_first = directory.flight(self.site, &wanted.packed, RELOAD_LANE, now).is_none();
         if is_first {
             wanted.lead(&mut directory, self.site, deadline);
         }

@@ -76,6 +76,11 @@ impl Core {
         directory.set_keeps_entries(matches!(mode, Mode::Both | Mode::L1Only));
     }
 
+    /// Saves copying a value that L1 would turn down.
+    pub(super) fn would_keep(&self, bytes: usize) -> bool {
+        matches!(self.mode(), Mode::Both | Mode::L1Only) && bytes as u64 <= self.local.max_entry
+    }
+
     /// Jitter only shortens, so that a TTL stays an upper bound.
     pub(super) fn jittered(&self, ttl: Duration) -> Duration {
         let nanos = ttl.as_nanos() as u64;

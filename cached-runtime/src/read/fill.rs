@@ -34,9 +34,14 @@ struct Filling {
 }
 
 impl Read {
-    /// Takes one value for each key that has none yet, in order.
+    /// Gives one of `values` to each key that has none yet, in order.
     pub async fn fill(&mut self, values: SmallVec<[Loaded; 1]>) {
-        let (Some(began), Some(frame)) = (self.end_load(), self.frame.take()) else { return };
+        let (Some(began), Some(frame)) = (self.end_load(), self.frame.take()) else {
+            let unanswered = self.wanted.iter_mut().filter(|wanted| wanted.value.is_none());
+            return unanswered
+                .zip(values)
+                .for_each(|(wanted, loaded)| wanted.value = Some(loaded.value));
+        };
         let learnt = frame.take_learnt();
         let has_token =
             self.wanted.iter().any(|wanted| wanted.token.is_some() && wanted.value.is_none());

@@ -11,13 +11,13 @@ use super::core::FamilyState;
 use super::{Core, Read};
 use crate::entry::{MAX_DEPENDENCIES, Token};
 use crate::key::{Key, Name};
-use crate::local::Flight;
+use crate::local::{Detour, Flight};
 
 /// Each entry of a batch depends on all that its loader read, so the product needs a limit.
 const MAX_LINKS: usize = 100_000;
 
 tokio::task_local! {
-    pub(crate) static LOAD: Arc<Frame>;
+    static LOAD: Arc<Frame>;
 }
 
 /// Declares that the value being loaded is built from `name`, so that invalidating that name
@@ -69,7 +69,12 @@ impl Frame {
         })
     }
 
-    #[inline]
+    /// Polls the loader as this load.
+    pub fn run(self: Arc<Self>, poll: impl FnOnce()) {
+        let _detour = Detour::enter();
+        LOAD.sync_scope(self, poll);
+    }
+
     pub fn is_active() -> bool {
         LOAD.try_with(|_| ()).is_ok()
     }

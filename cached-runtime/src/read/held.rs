@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use slotmap::SlotMap;
+use slab::Slab;
 use tokio::time::Instant;
 
 use crate::clock::millis;
@@ -19,7 +19,7 @@ const RENEW_EVERY: Duration = Duration::from_millis(500);
 /// How long a key with no value stays after its last renewal, for a slow holder to fill.
 pub(super) const TOKEN_LIFE: Duration = Duration::from_secs(10);
 
-slotmap::new_key_type! { pub(super) struct LeaseId; }
+pub(super) type LeaseId = usize;
 
 struct Lease {
     key: Name,
@@ -43,7 +43,7 @@ impl Lease {
 }
 
 #[derive(Default)]
-pub(crate) struct Leases(Mutex<SlotMap<LeaseId, Lease>>);
+pub(crate) struct Leases(Mutex<Slab<Lease>>);
 
 impl Leases {
     pub(super) fn hold(&self, key: Name, header: Header) -> LeaseId {
@@ -58,7 +58,7 @@ impl Leases {
     pub(super) fn release(&self, id: LeaseId, link: &Link) {
         let mut leases = self.0.lock();
         match link.line() {
-            Some(line) => line.send(leases.remove(id).iter().map(Lease::release).collect()),
+            Some(line) => line.send([leases.remove(id).release()].into()),
             None => leases[id].released = Some(Instant::now()),
         }
     }

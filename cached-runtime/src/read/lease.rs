@@ -89,7 +89,7 @@ impl Read {
                 self.counters().waits.add(held.len() as u64);
                 Box::pin(self.outwait(held, give_up)).await?;
                 holders += 1;
-            } else if self.claim().await? || !is_patient {
+            } else if Box::pin(self.claim()).await? || !is_patient {
                 break;
             } else {
                 // Waiting with some leases in hand could deadlock two batches.

@@ -30,11 +30,11 @@ use tracing::Span;
 pub(crate) use self::core::Core;
 pub use self::core::Mode;
 pub(crate) use fill::Loaded;
+pub(crate) use frame::Frame;
 pub use frame::depends_on;
-pub(crate) use frame::{Frame, LOAD};
 
 use self::core::FamilyState;
-use crate::entry::{Token, Value, ValueType};
+use crate::entry::{Cacheable, Token, Value, ValueType};
 use crate::family::{Rules, Site};
 use crate::key::{Name, Packed};
 use crate::local::{Answer, Flight, Keep, Outcome};
@@ -105,7 +105,7 @@ pub(crate) struct Read {
     value_type: ValueType,
     pub purpose: Purpose,
     /// Whether the function has a way to return "nothing".
-    pub nullable: bool,
+    nullable: bool,
     pub wanted: SmallVec<[Wanted; 1]>,
     pub span: Span,
     /// The load on the same cache whose loader made this call.
@@ -157,6 +157,12 @@ impl Read {
         })
     }
 
+    /// Says what the function returns: values of type `V`, and perhaps "nothing".
+    pub fn returns<V: Cacheable>(&mut self, nullable: bool) {
+        self.nullable = nullable;
+        self.core.local.index.ensure_table::<V>(self.site, &self.family.counters);
+    }
+
     /// Answers the keys that it can. If [`Self::must_load`] afterwards, the rest are the caller's.
     pub async fn acquire(&mut self) {
         let may_use_l2 = matches!(self.core.mode(), Mode::Both | Mode::L2Only);
@@ -186,6 +192,19 @@ impl Read {
 
     pub fn must_load(&self) -> bool {
         !self.is_shed() && self.wanted.iter().any(|wanted| wanted.value.is_none())
+    }
+
+    /// Each key's value, if it has one. Only the keys that have none stay wanted.
+    pub fn take_answers(&mut self) -> Vec<Option<Value>> {
+        let mut answers = Vec::with_capacity(self.wanted.len());
+        self.wanted.retain(|wanted| {
+            if let Some(lease) = wanted.lease.filter(|_| wanted.value.is_some()) {
+                self.core.leases.release(lease, &self.core.invalidator.link);
+            }
+            answers.push(wanted.value.take());
+            answers.last().is_some_and(Option::is_none)
+        });
+        answers
     }
 
     pub fn is_shed(&self) -> bool {
@@ -260,7 +279,9 @@ impl Read {
     async fn ask(&mut self, ops: Ops) -> Result<SmallVec<[Reply; 1]>, Unavailable> {
         let (line, started) = (self.line.as_ref().ok_or(Unavailable)?, Instant::now());
         let replies = line.run(ops).await;
-        self.counters().l2_latency.record(started.elapsed());
+        let took = started.elapsed();
+        line.note_latency(took);
+        self.counters().l2_latency.record(took);
         let replies = replies.ok().filter(|all| !all.iter().any(|r| matches!(r, Reply::Failed(_))));
         if replies.is_none() {
             self.counters().l2_errors.add(1);
@@ -273,18 +294,19 @@ impl Read {
     fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize, ttl: Duration) {
         if let Some(flight) = self.wanted[at].flight.take() {
             let Rules { l1_ttl, hot_l1_ttl, .. } = self.rules;
-            let keep = (!ttl.is_zero() && !l1_ttl.is_zero()).then(|| {
+            let is_kept = !ttl.is_zero() && !l1_ttl.is_zero() && self.core.would_keep(bytes);
+            let keep = self.core.local.index.table(self.site).filter(|_| is_kept).map(|table| {
                 let usual = self.core.jittered(l1_ttl).min(ttl);
                 let hot_ttl = if hot_l1_ttl.is_zero() {
                     usual
                 } else {
                     self.core.jittered(hot_l1_ttl).min(ttl)
                 };
-                let counters = self.family.counters.clone();
-                Keep { value: answer.value.clone(), is_null, bytes, ttl: usual, hot_ttl, counters }
+
+                Keep { value: table.copy(&answer.value), is_null, bytes, ttl: usual, hot_ttl }
             });
             self.core.local.lock().land(&flight, keep);
-            flight.finish(Outcome::Answered(answer.clone()));
+            flight.finish(|| Outcome::Answered(answer.clone()));
         }
         self.wanted[at].value = Some(answer.value);
     }
@@ -305,7 +327,7 @@ impl Drop for Read {
         self.release_leases();
         for flight in self.leads() {
             self.core.local.lock().land(flight, None);
-            flight.finish(self.ending.clone());
+            flight.finish(|| self.ending.clone());
         }
     }
 }

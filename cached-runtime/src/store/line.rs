@@ -3,9 +3,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::Either;
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
@@ -71,12 +73,31 @@ struct Queue {
     bytes: usize,
 }
 
+/// Counts one caller for as long as it waits.
+struct Waiting<'a> {
+    callers: &'a AtomicUsize,
+    is_alone: bool,
+}
+
+impl<'a> Waiting<'a> {
+    fn among(callers: &'a AtomicUsize) -> Self {
+        Self { is_alone: callers.fetch_add(1, Ordering::Relaxed) == 0, callers }
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.callers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 pub(crate) struct Line {
     pub session: Box<dyn Session>,
     timeout: Duration,
     usable: AtomicBool,
     /// Tells the heartbeat that a caller has opened the breaker.
     pub tripped: Notify,
+    callers: AtomicUsize,
     queue: Mutex<Queue>,
     work: Notify,
     batches_answered: AtomicU64,
@@ -94,6 +115,7 @@ impl Line {
             timeout,
             usable: AtomicBool::new(true),
             tripped: Notify::new(),
+            callers: AtomicUsize::new(0),
             queue: Mutex::default(),
             work: Notify::new(),
             batches_answered: AtomicU64::new(0),
@@ -130,11 +152,23 @@ impl Line {
     }
 
     pub async fn run(&self, mut ops: Ops) -> Result<Replies, Unavailable> {
+        let waiting = Waiting::among(&self.callers);
         let mut replies = Replies::new();
         while !ops.is_empty() {
-            let (sender, receiver) = oneshot::channel();
-            self.enqueue(next_piece(&mut ops), Some(sender))?;
-            replies.append(&mut self.in_time(receiver).await?.map_err(|_| Unavailable)?);
+            let piece = next_piece(&mut ops);
+            // A lone caller has nothing to merge with, and saves two hops between tasks.
+            let request = if waiting.is_alone && self.is_usable() {
+                Either::Left(
+                    self.session
+                        .run(piece.into_vec())
+                        .map(|replies| Ok(self.noted(replies).into())),
+                )
+            } else {
+                let (sender, receiver) = oneshot::channel();
+                self.enqueue(piece, Some(sender))?;
+                Either::Right(receiver)
+            };
+            replies.append(&mut self.in_time(request).await?.map_err(|_| Unavailable)?);
         }
         Ok(replies)
     }
@@ -191,10 +225,7 @@ impl Line {
                 self.work.notified().await;
                 continue;
             }
-            let started = Instant::now();
-            let replies = self.session.run(ops).await;
-            self.note_answer(&replies, started.elapsed());
-            let mut replies = replies.into_iter();
+            let mut replies = self.noted(self.session.run(ops).await).into_iter();
             for (count, caller) in callers.drain(..) {
                 let theirs = replies.by_ref().take(count).collect();
                 let _ = caller.map(|caller| caller.send(theirs));
@@ -202,7 +233,7 @@ impl Line {
         }
     }
 
-    /// Takes whatever has queued up. There is no timer: a lone caller goes at once.
+    /// Takes whatever has queued up, with no timer to wait for more.
     fn take_batch(&self, callers: &mut Vec<(usize, Option<oneshot::Sender<Replies>>)>) -> Vec<Op> {
         let mut queue = self.queue.lock();
         let (mut ops, mut bytes) = (Vec::with_capacity(queue.requests.len().min(BATCH_OPS)), 0);
@@ -219,13 +250,17 @@ impl Line {
         ops
     }
 
-    fn note_answer(&self, replies: &[Reply], took: Duration) {
+    fn noted(&self, replies: Vec<Reply>) -> Vec<Reply> {
         self.batches_answered.fetch_add(1, Ordering::Relaxed);
-        if took > SLOW && self.slow_warning.allows() {
-            tracing::warn!(?took, operations = replies.len(), "a Redis request was slow");
-        }
         if let Some(Reply::Failed(error)) = replies.iter().find(|r| matches!(r, Reply::Failed(_))) {
             self.warn_of(error);
+        }
+        replies
+    }
+
+    pub fn note_latency(&self, took: Duration) {
+        if took > SLOW && self.slow_warning.allows() {
+            tracing::warn!(?took, "a Redis request was slow");
         }
     }
 

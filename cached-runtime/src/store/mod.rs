@@ -97,7 +97,7 @@ pub(crate) enum Reply {
     Found(Bytes),
     /// The marker without its time of birth, and its age by the store's clock.
     Marked(Bytes, Duration),
-    Failed(StoreError),
+    Failed(Box<StoreError>),
 }
 
 #[derive(Clone, Copy, Default)]

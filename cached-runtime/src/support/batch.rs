@@ -10,12 +10,12 @@ use tracing::Instrument;
 
 use super::load::run_loader;
 use super::probe::{Probe, Returns};
-use super::{Call, Fallible, Outcome, Shape, hit};
+use super::{Call, Fallible, Outcome, Shape, Sheddable, hit};
 use crate::cache::Cache;
-use crate::entry::Cacheable;
+use crate::entry::{Cacheable, Nothing};
 use crate::family::Site;
 use crate::key::Parts;
-use crate::protect::Overloaded;
+
 use crate::read::Read;
 
 /// What a batch function returns: a collection of ids and their values.
@@ -65,9 +65,9 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
 
     pub fn sheds(&mut self)
     where
-        R: Fallible<Error: From<Overloaded>>,
+        R: Fallible<Error: Sheddable>,
     {
-        self.overloaded = Some(|| R::fail(Overloaded.into()));
+        self.overloaded = Some(|| R::fail(Sheddable::overloaded()));
     }
 
     /// Looks `id` up in L1. True if it is new to this batch and has missed.
@@ -94,19 +94,14 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
     pub async fn acquire(&mut self, call: Option<Call>) -> Option<R> {
         self.read = call.and_then(|call| call.read);
         if let Some(read) = &mut self.read {
-            read.nullable = true;
+            read.returns::<V>(true);
             let span = read.span.clone();
             read.acquire().instrument(span).await;
             if let Some(overloaded) = self.overloaded.filter(|_| read.is_shed()) {
                 return Some(overloaded());
             }
-            let mut answers = read.wanted.iter().map(|wanted| wanted.value.as_ref());
-            self.missing.retain(|place| {
-                let Some(answer) = answers.next().flatten() else { return true };
-                self.values[*place].1 = answer.downcast_ref::<V>().cloned();
-                false
-            });
         }
+        self.take_answers();
         self.missing.is_empty().then(|| self.result())
     }
 
@@ -130,14 +125,24 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
             }
         }
         if let Some(read) = &mut self.read {
-            let loaded = self
-                .missing
-                .iter()
-                .map(|place| self.element.loaded(self.values[*place].1.as_ref()));
+            let loaded =
+                self.missing.iter().map(|place| self.element.loaded(self.values[*place].1.take()));
             let (loaded, span) = (loaded.collect(), read.span.clone());
             read.fill(loaded).instrument(span).await;
         }
+        self.take_answers();
         self.result()
+    }
+
+    /// Moves the answers out of the read, which is left with the keys that are still missing.
+    fn take_answers(&mut self) {
+        let Some(read) = &mut self.read else { return };
+        let mut answers = read.take_answers().into_iter();
+        self.missing.retain(|place| {
+            let Some(answer) = answers.next().flatten() else { return true };
+            self.values[*place].1 = Nothing::unless(answer).and_then(Result::ok);
+            false
+        });
     }
 
     /// Rows that nobody asked for are dropped, as they would be absent from a hit.

@@ -2,13 +2,14 @@
 
 use super::Shape;
 use crate::cache::{Cache, WriteScope, with_ambient};
-use crate::entry::{Cacheable, ValueType, seal_for};
+use crate::entry::{Cacheable, Nothing, ValueType, seal_for};
 use crate::family::{Rules, Site};
-use crate::key::{Key, KeyBuilder, Packer, Parts};
+use crate::key::{Key, KeyBuilder, Packed, Parts};
+use crate::local::Detour;
 use crate::read::{Frame, Purpose, Read, Wanted};
 
 /// The whole path of an L1 hit.
-#[inline]
+#[inline(always)]
 pub fn hit<R, V: Cacheable>(
     cache: Option<&Cache>,
     site: &Site,
@@ -25,15 +26,26 @@ pub fn hit_or<R, V: Cacheable>(
     site: &Site,
     parts: &impl Parts,
     shape: Shape<R, V>,
-    missing: impl Fn() -> Option<R>,
+    missing: impl FnOnce() -> Option<R>,
 ) -> Option<R> {
-    // A nested call has dependencies to record, and a writer must see its own rows.
-    if Frame::is_active() || WriteScope::is_active() {
+    shape.answer(look_up(cache, site, parts)?, missing)
+}
+
+/// Generic over types alone, so that functions with the same types share one copy.
+#[inline]
+fn look_up<V: Cacheable>(
+    cache: Option<&Cache>,
+    site: &Site,
+    parts: &impl Parts,
+) -> Option<Result<V, Nothing>> {
+    if Detour::is_on() {
         return None;
     }
-    let mut key = Packer::new(site.id);
-    parts.visit(&mut key).ok()?;
-    with_ambient(cache, |cache| cache.index().hit(&key, |value| shape.answer(&**value, &missing)))
+    with_ambient(
+        cache,
+        #[inline(always)]
+        |cache| cache.index().hit(site, parts),
+    )
 }
 
 /// A call that has missed L1. Without a `Read`, the loader just runs.
@@ -59,29 +71,32 @@ impl Call {
         let begin =
             |cache: &Cache| Read::new(cache.running_core(), site, rules, value_type, purpose);
         let read = is_needed.then(|| Cache::resolve(cache, begin)).flatten();
-        Self { read, site, family_hash: site.hash_with(generic_parts) }
+        Self {
+            read,
+            site,
+            family_hash: if generic_parts.is_empty() {
+                site.hash
+            } else {
+                site.hash_with(generic_parts)
+            },
+        }
     }
 
     pub fn want(&mut self, parts: &impl Parts, depends_on: Vec<Key>) {
         if self.read.is_some() {
-            let mut packer = Packer::new(self.site.id);
-            let key = parts
-                .visit(&mut packer)
-                .ok()
-                .and_then(|()| KeyBuilder::fill(&self.site.texts, parts));
-            self.push(&packer, key, depends_on);
+            let packed = self.site.key(parts).and_then(|key| key.pack());
+            self.push(packed.zip(KeyBuilder::fill(&self.site.texts, parts)), depends_on);
         }
     }
 
     pub(super) fn want_rendered(&mut self, key: Key) {
-        let mut packer = Packer::new(self.site.id);
-        let packed = (key.as_str(), ()).visit(&mut packer);
-        self.push(&packer, packed.ok().map(|()| (key, 0)), Vec::new());
+        let packed = self.site.key(&(key.as_str(), ())).and_then(|key| key.pack());
+        self.push(packed.map(|packed| (packed, (key, 0))), Vec::new());
     }
 
-    fn push(&mut self, packer: &Packer, key: Option<(Key, u64)>, depends_on: Vec<Key>) {
+    fn push(&mut self, key: Option<(Packed, (Key, u64))>, depends_on: Vec<Key>) {
         let Some(read) = &mut self.read else { return };
-        let Some((Key(name), kinds)) = key else {
+        let Some((packed, (Key(name), kinds))) = key else {
             static WARNING: std::sync::Once = std::sync::Once::new();
             let template = self.site.family.template;
             WARNING.call_once(|| {
@@ -95,7 +110,7 @@ impl Call {
         let seal = seal_for(self.family_hash, &name, kinds);
         read.wanted.push(Wanted::new(
             name,
-            packer.to_packed(),
+            packed,
             seal,
             depends_on.into_iter().map(|key| key.0).collect(),
         ));

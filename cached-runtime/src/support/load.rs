@@ -13,7 +13,7 @@ use super::shape::nothing;
 use super::{Call, Fallible, Shape};
 use crate::cache::Cache;
 use crate::entry::{Cacheable, Nothing};
-use crate::read::{LOAD, Loaded, Read};
+use crate::read::{Loaded, Read};
 
 /// What a function does about its `not_found` error. `()` if it has none, so that only
 /// functions with one hold an error across an await.
@@ -64,17 +64,16 @@ impl<R: Fallible> Absence<R> for Missing<R> {
     }
 }
 
-enum Stage<V> {
-    Acquiring(BoxFuture<'static, Box<Read>>),
+enum Stage {
+    /// Acquiring, or filling. After either, the read may have the answer.
+    Reading(BoxFuture<'static, Box<Read>>),
     Loading(Option<Box<Read>>),
-    /// With the value to return, or the kind of "nothing".
-    Filling(BoxFuture<'static, ()>, Option<Result<V, Nothing>>),
     /// The read stays for a stale answer to be looked for, or reloaded.
     Done(Option<Box<Read>>),
 }
 
 struct Shell<R, V, A> {
-    stage: Stage<V>,
+    stage: Stage,
     shape: Shape<R, V>,
     absence: A,
 }
@@ -88,11 +87,7 @@ impl<F, R, V, A> Unpin for Load<F, R, V, A> {}
 
 impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
     pub fn new(call: Call, shape: Shape<R, V>, absence: A, loader: F) -> Self {
-        let stage = match acquiring(call, A::EXISTS || shape.none.is_some()) {
-            Some(acquiring) => Stage::Acquiring(acquiring),
-            None => Stage::Loading(None),
-        };
-        Self { loader: Box::pin(loader), shell: Shell { stage, shape, absence } }
+        Self { loader: Box::pin(loader), shell: Shell::new(call, shape, absence) }
     }
 
     /// Like awaiting it, but with a stale value in place of an error, if there is one.
@@ -100,11 +95,8 @@ impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
         let result = (&mut *self).await;
         let Stage::Done(Some(read)) = &mut self.shell.stage else { return result };
         read.fall_back().await;
-        let stale = read.wanted[0]
-            .value
-            .as_ref()
-            .and_then(|value| self.shell.shape.answer(&**value, || None));
-        stale.unwrap_or(result)
+        let stale = read.wanted[0].value.take().and_then(Nothing::unless);
+        stale.and_then(|value| self.shell.shape.answer(value, || None)).unwrap_or(result)
     }
 
     /// If the answer was stale, runs the loader in a task of its own.
@@ -139,6 +131,14 @@ impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Future for Load<F, R
 }
 
 impl<R, V: Cacheable, A: Absence<R>> Shell<R, V, A> {
+    fn new(call: Call, shape: Shape<R, V>, absence: A) -> Self {
+        let stage = call.read.map_or(Stage::Loading(None), |mut read| {
+            read.returns::<V>(A::EXISTS || shape.none.is_some());
+            acquiring(read)
+        });
+        Self { stage, shape, absence }
+    }
+
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -146,25 +146,15 @@ impl<R, V: Cacheable, A: Absence<R>> Shell<R, V, A> {
     ) -> Poll<R> {
         loop {
             let result = match &mut self.stage {
-                Stage::Acquiring(acquiring) => {
-                    let read = ready!(acquiring.as_mut().poll(cx));
-                    self.acquired(read)
+                Stage::Reading(reading) => {
+                    let read = ready!(reading.as_mut().poll(cx));
+                    self.answer(read)
                 }
                 Stage::Loading(read) => {
-                    let mut result = None;
-                    run_loader(read, &mut || result = Some(loader.as_mut().poll(cx)));
-                    let (result, read) = (ready!(result.unwrap_or(Poll::Pending)), read.take());
+                    let mut result = Poll::Pending;
+                    run_loader(read, &mut || result = loader.as_mut().poll(cx));
+                    let (result, read) = (ready!(result), read.take());
                     self.loaded(result, read)
-                }
-                Stage::Filling(filling, value) => {
-                    ready!(filling.as_mut().poll(cx));
-                    let result = match value.take() {
-                        Some(Ok(value)) => Some((self.shape.wrap)(value)),
-                        Some(Err(kind)) => self.shape.answer(&kind, || self.absence.take()),
-                        None => None,
-                    };
-                    self.stage = Stage::Done(None);
-                    result
                 }
                 Stage::Done(_) => panic!("a cached call was polled after it had finished"),
             };
@@ -174,51 +164,49 @@ impl<R, V: Cacheable, A: Absence<R>> Shell<R, V, A> {
         }
     }
 
-    fn acquired(&mut self, read: Box<Read>) -> Option<R> {
-        let result = match &read.wanted[0].value {
-            Some(value) => self.shape.answer(&**value, || self.absence.take()),
+    fn answer(&mut self, mut read: Box<Read>) -> Option<R> {
+        let result = match read.wanted[0].value.take().and_then(Nothing::unless) {
+            Some(value) => self.shape.answer(value, || self.absence.take()),
             None => self.shape.overloaded.filter(|_| read.is_shed()).map(|overloaded| overloaded()),
         };
-        self.stage = match result {
-            Some(_) => Stage::Done(Some(read)),
-            None => Stage::Loading(read.must_load().then_some(read)),
-        };
+        self.stage =
+            if result.is_some() { Stage::Done(Some(read)) } else { Stage::Loading(Some(read)) };
         result
     }
 
     fn loaded(&mut self, result: R, read: Option<Box<Read>>) -> Option<R> {
         self.stage = Stage::Done(None);
         let Some(mut read) = read else { return Some(result) };
-        let (loaded, value) = match (self.shape.split)(result) {
-            Ok(value) => (self.shape.loaded(value.as_ref()), value.ok_or(Nothing::None)),
-            Err(error) => match self.absence.keep(error) {
-                None => (nothing(Nothing::NotFound), Err(Nothing::NotFound)),
-                Some(error) => {
-                    read.fail();
-                    self.stage = Stage::Done(Some(read));
-                    return Some(error);
-                }
-            },
+        let loaded = match (self.shape.split)(result).map_err(|error| self.absence.keep(error)) {
+            Ok(value) => self.shape.loaded(value),
+            Err(None) => nothing(Nothing::NotFound),
+            Err(error) => {
+                read.fail();
+                self.stage = Stage::Done(Some(read));
+                return error;
+            }
         };
-        self.stage = Stage::Filling(filling(read, loaded), Some(value));
+        self.stage = filling(read, loaded);
         None
     }
 }
 
-fn acquiring(call: Call, nullable: bool) -> Option<BoxFuture<'static, Box<Read>>> {
-    let mut read = call.read?;
-    read.nullable = nullable;
+fn acquiring(mut read: Box<Read>) -> Stage {
     let span = read.span.clone();
     let acquiring = async move {
         read.acquire().await;
         read
     };
-    Some(Box::pin(acquiring.instrument(span)))
+    Stage::Reading(Box::pin(acquiring.instrument(span)))
 }
 
-fn filling(mut read: Box<Read>, loaded: Loaded) -> BoxFuture<'static, ()> {
+fn filling(mut read: Box<Read>, loaded: Loaded) -> Stage {
     let span = read.span.clone();
-    Box::pin(async move { read.fill([loaded].into()).await }.instrument(span))
+    let filling = async move {
+        read.fill([loaded].into()).await;
+        read
+    };
+    Stage::Reading(Box::pin(filling.instrument(span)))
 }
 
 /// Polls the loader within its load's frame and span.
@@ -226,7 +214,7 @@ pub(super) fn run_loader(slot: &mut Option<Box<Read>>, poll: &mut dyn FnMut()) {
     // On the stack meanwhile, so that a panic drops it as a failure even if it is caught.
     let read = slot.take();
     match read.as_ref().and_then(|read| Some((read.frame.clone()?, &read.span))) {
-        Some((frame, span)) => span.in_scope(|| LOAD.sync_scope(frame, poll)),
+        Some((frame, span)) => span.in_scope(|| frame.run(poll)),
         None => poll(),
     }
     *slot = read;

@@ -19,12 +19,31 @@ pub use batch::Batch;
 pub use call::{Call, hit, hit_or};
 pub use evict::Evict;
 pub use load::{Load, Missing};
-pub use shape::{Fallible, Outcome, Shape};
+pub use shape::{Fallible, Outcome, Shape, Sheddable};
 
 /// Has the compiler report a missing trait at the placeholder's argument, and only there.
 #[inline(always)]
 pub fn part<T: KeyPart + ?Sized>(part: &T) -> impl serde::Serialize {
     part
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`stale_while_revalidate` reloads from a copy of `{Self}`, which is not `Clone`",
+    label = "the background reload needs its own",
+    note = "derive `Clone` for it, or take it as `&Arc<{Self}>`"
+)]
+pub trait Copied {
+    type Copy: std::borrow::Borrow<Self>;
+    fn copied(&self) -> Self::Copy;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: ToOwned + ?Sized> Copied for T {
+    type Copy = T::Owned;
+
+    fn copied(&self) -> T::Owned {
+        self.to_owned()
+    }
 }
 
 /// Lets the `cache` option be a `Cache`, a reference to one, or anything that derefs to one.

@@ -1,6 +1,5 @@
 //! How a function's return type `R` wraps the value `V` that is cached, as function pointers.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use super::probe::Probe;
@@ -52,9 +51,9 @@ impl<R, V> Shape<R, V> {
 
     pub fn sheds(self) -> Self
     where
-        R: Fallible<Error: From<Overloaded>>,
+        R: Fallible<Error: Sheddable>,
     {
-        Self { overloaded: Some(|| R::fail(Overloaded.into())), ..self }
+        Self { overloaded: Some(|| R::fail(Sheddable::overloaded())), ..self }
     }
 
     /// Only has the compiler check that there is an error for `stale_if_error` to replace.
@@ -90,25 +89,28 @@ impl<V> Probe<V> {
 impl<R, V: Cacheable> Shape<R, V> {
     /// What the function returns for a cached value. `missing` makes the `not_found` error.
     #[inline(always)]
-    pub(super) fn answer(&self, value: &dyn Any, missing: impl FnOnce() -> Option<R>) -> Option<R> {
-        if let Some(value) = value.downcast_ref::<V>() {
-            return Some((self.wrap)(value.clone()));
-        }
+    pub(super) fn answer(
+        self,
+        value: Result<V, Nothing>,
+        missing: impl FnOnce() -> Option<R>,
+    ) -> Option<R> {
         // A function that shares the entry may have only the other way to say "nothing".
-        match (value.downcast_ref::<Nothing>()?, self.none) {
-            (Nothing::None, Some(none)) => Some(none()),
-            _ => missing().or_else(|| self.none.map(|none| none())),
+        match (value, self.none) {
+            (Ok(value), _) => Some((self.wrap)(value)),
+            (Err(Nothing::None), Some(none)) => Some(none()),
+            (Err(_), none) => missing().or_else(|| none.map(|none| none())),
         }
     }
 
-    /// The cache keeps the clone, which has no spare capacity.
-    pub(super) fn loaded(&self, value: Option<&V>) -> Loaded {
+    pub(super) fn loaded(&self, value: Option<V>) -> Loaded {
         let Some(value) = value else { return nothing(Nothing::None) };
-        let expiry = match self.expiry.map_or(Expiry::Normal, |expiry| expiry(value)) {
-            Expiry::Normal if self.is_empty.is_some_and(|is_empty| is_empty(value)) => Expiry::Null,
+        let expiry = match self.expiry.map_or(Expiry::Normal, |expiry| expiry(&value)) {
+            Expiry::Normal if self.is_empty.is_some_and(|is_empty| is_empty(&value)) => {
+                Expiry::Null
+            }
             chosen => chosen,
         };
-        Loaded { value: Arc::new(value.clone()), expiry }
+        Loaded { value: Arc::new(value), expiry }
     }
 }
 
@@ -143,5 +145,21 @@ impl<T, E> Fallible for Result<T, E> {
 
     fn error(&self) -> Option<&E> {
         self.as_ref().err()
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`shed_after` returns `Overloaded`, but `{Self}` is not `From<Overloaded>`",
+    label = "a call that is shed needs an error",
+    note = "implement `From<cached_runtime::Overloaded>` for it, or return an error type of your own"
+)]
+pub trait Sheddable {
+    fn overloaded() -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: From<Overloaded>> Sheddable for E {
+    fn overloaded() -> Self {
+        Overloaded.into()
     }
 }

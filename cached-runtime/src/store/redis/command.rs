@@ -120,7 +120,7 @@ fn reply(frame: Frame) -> Result<Reply, StoreError> {
             [Frame::BlobString { data: marker, .. }, Frame::Number { data: age, .. }] => {
                 Reply::Marked(marker.clone(), Duration::from_micros(*age as u64))
             }
-            [error] => Reply::Failed(refusal(&text(error)?)),
+            [error] => Reply::Failed(refusal(&text(error)?).into()),
             _ => return Err(unexpected()),
         },
         other => Reply::Found(bytes(&other)?),

@@ -4,7 +4,21 @@
 local MAGIC, HEAD_END, LEASE_AT = '\245tlc', 40, 20
 local call = redis.call
 
+-- One MGET serves all the replacements: each call from a script costs more than its work.
+local replaced, values = {}, {}
+for i, key in ipairs(KEYS) do
+  if ARGV[4 * i - 3] == 'r' then replaced[#replaced + 1] = key end
+end
+if #replaced > 1 then
+  for i, value in ipairs(call('MGET', unpack(replaced))) do values[replaced[i]] = value end
+end
+
 local function peek(key)
+  local value = values[key]
+  if value then
+    values[key] = nil
+    return string.sub(value, 1, HEAD_END + 1)
+  end
   local head = redis.pcall('GETRANGE', key, 0, HEAD_END)
   if type(head) == 'table' then
     if string.find(head.err, 'WRONGTYPE') then return '' end

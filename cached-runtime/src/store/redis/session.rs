@@ -78,14 +78,15 @@ impl RedisSession {
                 // One key that the ACL forbids must not fail the others.
                 Err(error) if forbids_a_key(&error) => {}
                 answer => {
-                    return answer.unwrap_or_else(|error| vec![Reply::Failed(error); ops.len()]);
+                    return answer
+                        .unwrap_or_else(|error| vec![Reply::Failed(error.into()); ops.len()]);
                 }
             }
         }
         let answers = join_all(ops.iter().map(|op| self.run_together(from_ref(op)))).await;
         answers
             .into_iter()
-            .flat_map(|answer| answer.unwrap_or_else(|e| vec![Reply::Failed(e)]))
+            .flat_map(|answer| answer.unwrap_or_else(|e| vec![Reply::Failed(e.into())]))
             .collect()
     }
 
