@@ -233,3 +233,16 @@ pub fn mentions(tokens: &TokenStream, name: &Ident) -> bool {
         }
     })
 }
+
+/// The `T` of `&T`, unless the reference is `'static` and so as good as owned.
+pub fn referent(ty: &Type) -> Option<&Type> {
+    match ty {
+        Type::Group(group) => referent(&group.elem),
+        Type::Reference(reference)
+            if reference.lifetime.as_ref().is_none_or(|l| l.ident != "static") =>
+        {
+            Some(&reference.elem)
+        }
+        _ => None,
+    }
+}

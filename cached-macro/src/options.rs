@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use darling::ast::NestedMeta;
 use darling::{Error, FromMeta};
-use proc_macro2::{Span, TokenStream, TokenTree};
+use proc_macro2::{Group, Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::parse::{ParseStream, Parser};
 use syn::punctuated::Punctuated;
@@ -258,7 +258,11 @@ pub fn support_path(runtime: Option<&Path>) -> TokenStream {
 /// Moves `tokens` to `span` for error messages, and leaves their hygiene alone.
 pub fn respanned(tokens: &TokenStream, span: Span) -> TokenStream {
     let relocate = |mut token: TokenTree| {
-        token.set_span(token.span().located_at(span));
+        let hygiene = token.span();
+        if let TokenTree::Group(group) = &token {
+            token = Group::new(group.delimiter(), respanned(&group.stream(), span)).into();
+        }
+        token.set_span(hygiene.located_at(span));
         token
     };
     tokens.clone().into_iter().map(relocate).collect()

@@ -10,9 +10,12 @@ use tokio::sync::Barrier;
 
 use crate::world::{Db, Row, Runs, eventually, ms, on};
 
+fn ids_below<'a>(count: u64) -> stream::BoxStream<'a, Result<u64, Infallible>> {
+    stream::iter((0..count).map(Ok)).boxed()
+}
+
 async fn know(cache: &Cache, count: u64) -> usize {
-    let ids = move || stream::iter((0..count).map(Ok::<_, Infallible>));
-    cache.known_keys(KnownKeys::new("row:<id>"), ids).await.unwrap()
+    cache.known_keys(KnownKeys::new("row:<id>"), count, |count| ids_below(*count)).await.unwrap()
 }
 
 on_both_stores! {
@@ -32,33 +35,29 @@ on_both_stores! {
 
     async fn a_row_inserted_during_a_build_is_found(world) {
         let (cache, db, pause) = (world.instance().await, Db::with_rows(10), Arc::new(Barrier::new(2)));
-        let midway = pause.clone();
-        let ids = move || {
-            let midway = midway.clone();
-            stream::iter(0..10_u64).then(move |id| {
-                let midway = midway.clone();
-                async move {
-                    if id == 4 || id == 5 {
-                        midway.wait().await;
-                    }
-                    Ok::<_, Infallible>(key!("row:<id>"))
+        let build = cache.known_keys(KnownKeys::new("row:<id>"), pause.clone(), |pause| {
+            let list = move |id| async move {
+                if id == 4 || id == 5 {
+                    pause.wait().await;
                 }
-            })
-        };
+                Ok::<_, Infallible>(key!("row:<id>"))
+            };
+            stream::iter(0..10_u64).then(list).boxed()
+        });
         let insert = async {
             pause.wait().await;
             db.set(50, 1);
             cache.invalidate("row:50").await;
             pause.wait().await;
         };
-        tokio::join!(cache.known_keys(KnownKeys::new("row:<id>"), ids), insert).0.unwrap();
+        tokio::join!(build, insert).0.unwrap();
         assert_eq!((db.read(&cache, 50).await, db.read(&cache, 51).await, db.queries()), (Some(1), None, 1));
     }
 
     async fn the_filter_is_rebuilt(world) {
-        let (cache, db, builds) = (world.instance().await, Db::with_rows(10), Arc::new(Runs::default()));
-        let ids = move || stream::iter((0..builds.bump().min(2) as u64).map(Ok::<_, Infallible>));
-        cache.known_keys(KnownKeys::new("row:<id>").rebuild_every(ms(500)), ids).await.unwrap();
+        let (cache, db, builds) = (world.instance().await, Db::with_rows(10), Runs::default());
+        let settings = KnownKeys::new("row:<id>").rebuild_every(ms(500));
+        cache.known_keys(settings, builds, |builds| ids_below(builds.bump().min(2) as u64)).await.unwrap();
         assert_eq!(db.read(&cache, 1).await, None);
         eventually("it is rebuilt", async || db.read(&cache, 1).await == Some(10)).await;
     }
@@ -97,7 +96,7 @@ async fn mistakes_are_named() {
     }
     let cache = Cache::builder().build().await.unwrap();
     let build = async |settings, id: Result<u8, &'static str>| {
-        cache.known_keys(settings, move || stream::iter([id])).await.unwrap_err()
+        cache.known_keys(settings, id, |id| stream::iter([*id]).boxed()).await.unwrap_err()
     };
     assert_eq!(
         build(KnownKeys::new("rows:<id>"), Ok(1)).await,

@@ -15,10 +15,10 @@
 //! }
 //! ```
 
-use proc_macro2::{Group, Span, TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::Ident;
 use syn::spanned::Spanned;
-use syn::{Ident, Type};
 
 use super::Cached;
 use super::options::{NotFound, enabled};
@@ -91,7 +91,7 @@ impl Cached<'_> {
     }
 
     /// `let __parts = (&a, (&b, ()));`
-    fn parts(&self) -> TokenStream {
+    pub(super) fn parts(&self) -> TokenStream {
         let values =
             self.key.placeholders.iter().rev().map(|placeholder| self.scope.value(placeholder));
         let parts = values.fold(quote!(()), |rest, value| quote!((#value, #rest)));
@@ -102,7 +102,7 @@ impl Cached<'_> {
     }
 
     /// Binds what is evaluated once, before `with` hides any argument.
-    fn settings(&self) -> TokenStream {
+    pub(super) fn settings(&self) -> TokenStream {
         let cache = cache_tokens(self.options.cache.get(), self.scope.support);
         let when = self.options.when.get().map_or(quote!(true), ToTokens::to_token_stream);
         let generics = &self.function.signature.generics;
@@ -128,7 +128,7 @@ impl Cached<'_> {
     }
 
     /// An expression of type `Rules`.
-    fn rules(&self) -> TokenStream {
+    pub(super) fn rules(&self) -> TokenStream {
         let support = self.scope.support;
         let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
             Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
@@ -139,7 +139,7 @@ impl Cached<'_> {
     }
 
     /// An expression of type `Call`, for values that `shape` describes.
-    fn begin_call(&self, shape: &TokenStream) -> TokenStream {
+    pub(super) fn begin_call(&self, shape: &TokenStream) -> TokenStream {
         let support = self.scope.support;
         // Spanned so that a missing trait is reported on the user's return type.
         let output = self.function.output.span();
@@ -164,13 +164,13 @@ impl Cached<'_> {
         }}
     }
 
-    fn dependencies(&self) -> TokenStream {
+    pub(super) fn dependencies(&self) -> TokenStream {
         let names = self.dependencies.iter().map(|name| self.scope.render(name));
         quote!(::std::vec![#(#names),*])
     }
 
     /// The calls that teach `shape` which values are "nothing", and how long each is kept.
-    fn expiry(&self, shape: &TokenStream) -> TokenStream {
+    pub(super) fn expiry(&self, shape: &TokenStream) -> TokenStream {
         let expiry = self.options.expiry.get().map(|expiry| quote!(.expiry(#expiry)));
         let empty = self
             .options
@@ -198,7 +198,7 @@ impl Cached<'_> {
                     quote!(#support::probe::require_nothing(__shape.value(), #kinds);)
                 },
             );
-        let mut hit = respanned(&quote!(#support::hit), output.span());
+        let (mut hit, blamed_shape) = (quote!(#support::hit), respanned(&shape, output.span()));
         let (mut make_missing, mut prepare_missing, mut absence) = (quote!(), quote!(), quote!(()));
         if let Some(NotFound { pattern, guard, constructor }) = options.not_found.get() {
             let (guard, new) =
@@ -221,7 +221,7 @@ impl Cached<'_> {
                 let __rules = || #rules;
                 #parts
                 if __when {
-                    if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, __shape #make_missing) {
+                    if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, #blamed_shape #make_missing) {
                         return __found;
                     }
                 }
@@ -260,128 +260,4 @@ impl Cached<'_> {
             None => quote!(#load.await),
         }
     }
-
-    /// A loader that can also run in the background: it owns a copy of all that is borrowed.
-    fn owned_loader(&self) -> (TokenStream, TokenStream) {
-        let (mut copies, mut borrows, mut body) = (quote!(), quote!(), self.function.body.clone());
-        let support = self.scope.support;
-        let mut own = |from: &Ident, to: &Ident, ty: TokenStream, mutability: TokenStream| {
-            copies.extend(
-                quote_spanned!(from.span()=> let #to = <#ty as #support::Copied>::copied(#from);),
-            );
-            borrows
-                .extend(quote!(let #mutability #to = ::core::borrow::Borrow::<#ty>::borrow(&#to);));
-        };
-        for Argument { name, ty, is_mut, .. } in
-            self.function.arguments.iter().filter(|a| a.is_whole)
-        {
-            if let Some(referent) = referent(ty).filter(|_| mentions(&body, name)) {
-                own(
-                    name,
-                    name,
-                    referent.to_token_stream(),
-                    if *is_mut { quote!(mut) } else { quote!() },
-                );
-            }
-        }
-        if let Some(receiver) = self.function.receiver() {
-            let (from, to) =
-                (Ident::from(receiver.self_token), Ident::new("__this", receiver.self_token.span));
-            let ty = match &receiver.kind {
-                syn::ReceiverKind::Reference(..) => Some(quote!(Self)),
-                syn::ReceiverKind::Typed(_, ty) => referent(ty).map(ToTokens::to_token_stream),
-                _ => None,
-            };
-            if let Some(ty) = ty.filter(|_| mentions(&body, &from)) {
-                own(&from, &to, ty, quote!());
-                body = rename_self(body, &to);
-            }
-        }
-        (copies, self.function.body_future(&borrows, &body))
-    }
-
-    fn batch_call(&self, ids: &Ident) -> TokenStream {
-        let (support, output) = (self.scope.support, &self.function.output);
-        let Ok(Argument { name: ids, ty, is_mut, .. }) = self.scope.argument(ids, "each") else {
-            return quote!();
-        };
-        let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
-        let shape = quote!(__shape);
-        let (rules, begin, expiry) = (self.rules(), self.begin_call(&shape), self.expiry(&shape));
-        let sheds = enabled(&self.options.shed_after)
-            .map(|time| quote_spanned!(time.span=> .sheds()))
-            .into_iter();
-        let mutability = is_mut.then(|| quote!(mut));
-        let (moved, narrowed) = match referent(ty) {
-            Some(referent) => (
-                quote!(let __missing: <#referent as ::std::borrow::ToOwned>::Owned = __batch.missing();),
-                quote!(let #mutability #ids: #ty = ::core::borrow::Borrow::borrow(&__missing);),
-            ),
-            None => (
-                quote!(let __missing: #ty = __batch.missing();),
-                quote!(let #mutability #ids = __missing;),
-            ),
-        };
-        // The signature's `mut` now belongs to a variable that the body never sees.
-        let keep_mut = is_mut.then(|| quote!(let _ = &mut #ids;));
-        let new = respanned(&quote!(#support::Batch::new), output.span());
-        let loader = self.function.body_future(&narrowed, &self.function.body);
-        quote! {
-            #keep_mut
-            let mut __batch = #new((&&#support::probe::Probe::<#output>::NEW).__outcome());
-            let __shape = __batch.element;
-            __batch.element = __shape #expiry;
-            #(__batch #sheds;)*
-            let __call = {
-                #settings
-                let __rules = || #rules;
-                let mut __call = ::core::option::Option::None;
-                for __id in #ids.iter() {
-                    let #ids = __id;
-                    #parts
-                    if __batch.misses(__id, __cache, __site, &__parts, __when) {
-                        __call.get_or_insert_with(|| #begin).want(&__parts, #dependencies);
-                    }
-                }
-                __call
-            };
-            if let ::core::option::Option::Some(__found) = __batch.acquire(__call).await {
-                return __found;
-            }
-            #moved
-            __batch.load(#loader).await
-        }
-    }
-}
-
-/// The `T` of `&T`, unless the reference is `'static` and so as good as owned.
-fn referent(ty: &Type) -> Option<&Type> {
-    match ty {
-        Type::Group(group) => referent(&group.elem),
-        Type::Reference(reference)
-            if reference.lifetime.as_ref().is_none_or(|l| l.ident != "static") =>
-        {
-            Some(&reference.elem)
-        }
-        _ => None,
-    }
-}
-
-/// Replaces the value `self`, and leaves the path `self::` alone.
-fn rename_self(tokens: TokenStream, name: &Ident) -> TokenStream {
-    let mut tokens = tokens.into_iter().peekable();
-    let next = || {
-        let token = tokens.next()?;
-        let starts_path = matches!(tokens.peek(), Some(TokenTree::Punct(p)) if p.as_char() == ':');
-        Some(match token {
-            TokenTree::Ident(ident) if ident == "self" && !starts_path => name.clone().into(),
-            TokenTree::Group(group) => {
-                let mut renamed = Group::new(group.delimiter(), rename_self(group.stream(), name));
-                renamed.set_span(group.span());
-                renamed.into()
-            }
-            other => other,
-        })
-    };
-    std::iter::from_fn(next).collect()
 }

@@ -1,8 +1,10 @@
 //! `#[two_level_cached]`
 
+mod batch;
 mod check;
 mod expand;
 mod options;
+mod reload;
 
 use darling::Error;
 use proc_macro2::TokenStream;

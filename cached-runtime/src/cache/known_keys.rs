@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 use std::hash::BuildHasher;
-use std::pin::pin;
+
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fastbloom::BloomFilter;
-use futures_util::{Stream, StreamExt};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use parking_lot::RwLock;
 use serde::Serialize;
 
@@ -134,15 +135,13 @@ impl KeyFilter for Filter {
 }
 
 impl Filter {
-    async fn build<S, I, E>(&self, source: &impl Fn() -> S) -> Result<usize, KnownKeysError>
-    where
-        S: Stream<Item = Result<I, E>>,
-        I: KnownId,
-        E: Display,
-    {
+    async fn build<'a, I: KnownId, E: Display>(
+        &self,
+        list: impl FnOnce() -> BoxStream<'a, Result<I, E>>,
+    ) -> Result<usize, KnownKeysError> {
         // Before the query starts, so that a row inserted meanwhile is in one or the other.
         self.state.write().announced = Some(Vec::new());
-        let (mut ids, mut hashes) = (pin!(source()), Vec::new());
+        let (mut ids, mut hashes) = (list(), Vec::new());
         while let Some(key) = ids
             .next()
             .await
@@ -169,7 +168,8 @@ impl Filter {
 }
 
 impl Cache {
-    /// Answers "nothing", with no I/O, for keys of one template that `source` does not list.
+    /// Answers "nothing", with no I/O, for keys of one template that `list` does not give.
+    /// Its stream may borrow `database`, as that of sqlx's `fetch` borrows a pool.
     ///
     /// It builds a filter now and returns the number of ids, then rebuilds it in the background.
     /// Every invalidated key is added, so **each insert must invalidate its key**. After a
@@ -179,14 +179,14 @@ impl Cache {
     ///
     /// # Errors
     /// If the settings are wrong or the first build fails. Nothing is filtered then.
-    pub async fn known_keys<F, S, I, E>(
+    pub async fn known_keys<D, I, E>(
         &self,
         settings: KnownKeys,
-        source: F,
+        database: D,
+        list: impl Fn(&D) -> BoxStream<'_, Result<I, E>> + Send + Sync + 'static,
     ) -> Result<usize, KnownKeysError>
     where
-        F: Fn() -> S + Send + Sync + 'static,
-        S: Stream<Item = Result<I, E>> + Send + 'static,
+        D: Send + Sync + 'static,
         I: KnownId + 'static,
         E: Display + 'static,
     {
@@ -204,13 +204,13 @@ impl Cache {
             state: RwLock::default(),
         });
         self.running_core().invalidator.filters.set(filter.clone());
-        let count = filter.build(&source).await?;
+        let count = filter.build(|| list(&database)).await?;
         let filter: Weak<Filter> = Arc::downgrade(&filter);
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(rebuild_every).await;
                 let Some(filter) = filter.upgrade() else { return };
-                if filter.build(&source).await.is_err() {
+                if filter.build(|| list(&database)).await.is_err() {
                     // The error's text is the user's, and might quote an id.
                     tracing::warn!(
                         template = filter.pattern,

@@ -2,6 +2,7 @@
 //! except while samples are wanted.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -67,12 +68,19 @@ impl Index {
         }
     }
 
+    /// A remembered "nothing" goes to `nothing`, so that a value is cloned straight into its place.
     #[inline(always)]
-    pub fn hit<V: Cacheable>(&self, site: &Site, parts: &impl Parts) -> Option<Result<V, Nothing>> {
+    pub fn hit<V: Cacheable>(
+        &self,
+        site: &Site,
+        parts: &impl Parts,
+        nothing: &Cell<Option<Nothing>>,
+    ) -> Option<V> {
         let table: &dyn Any = self.table(site)?;
-        let (id, value) = table.downcast_ref::<Table<V>>()?.hit(&site.key(parts)?)?;
-        self.count(id);
-        Some(value)
+        table.downcast_ref::<Table<V>>()?.hit(&site.key(parts)?, |id, value| {
+            self.count(id);
+            value.as_ref().inspect_err(|kind| nothing.set(Some(**kind))).ok().cloned()
+        })
     }
 
     #[inline(always)]

@@ -91,12 +91,17 @@ impl<V: Cacheable> Table<V> {
         Self { slots, counters }
     }
 
+    /// Counts the hit, and lends the entry to `read`.
     #[inline(always)]
-    pub fn hit(&self, key: &(impl Equivalent<Packed> + Hash)) -> Option<(Id, Result<V, Nothing>)> {
+    pub fn hit<R>(
+        &self,
+        key: &(impl Equivalent<Packed> + Hash),
+        read: impl FnOnce(Id, &Result<V, Nothing>) -> Option<R>,
+    ) -> Option<R> {
         let guard = self.slots.guard();
         let slot = self.slots.get(key, &guard).filter(|slot| slot.is_live())?;
         self.counters.count_l1_hit(slot.is_null);
-        Some((slot.id, slot.value.clone()))
+        read(slot.id, &slot.value)
     }
 }
 
@@ -110,8 +115,10 @@ impl<V: Cacheable> AnyTable for Table<V> {
     }
 
     fn get(&self, key: &Packed) -> Option<(Id, Value)> {
-        let (id, value) = self.hit(key)?;
-        Some((id, value.map_or_else(|nothing| Arc::new(nothing) as Value, |value| Arc::new(value))))
+        self.hit(key, |id, value| match value {
+            Ok(value) => Some((id, Arc::new(value.clone()) as Value)),
+            Err(nothing) => Some((id, Arc::new(*nothing) as Value)),
+        })
     }
 
     fn insert(

@@ -178,9 +178,14 @@ figures! {
 }
 
 impl Counters {
-    #[inline]
+    #[cold]
+    fn first_hit_on_this_thread(&self) -> &CachePadded<ThreadHits> {
+        self.thread_hits.get_or_default()
+    }
+
+    #[inline(always)]
     pub fn count_l1_hit(&self, is_null: bool) {
-        let hits = self.thread_hits.get_or_default();
+        let hits = self.thread_hits.get().unwrap_or_else(|| self.first_hit_on_this_thread());
         hits.all.bump_own();
         if is_null {
             hits.null.bump_own();

@@ -1,5 +1,7 @@
 //! The start of every call: the L1 lookup, and on a miss the description of what is wanted.
 
+use std::cell::Cell;
+
 use super::Shape;
 use crate::cache::{Cache, WriteScope, with_ambient};
 use crate::entry::{Cacheable, Nothing, ValueType, seal_for};
@@ -8,8 +10,8 @@ use crate::key::{Key, KeyBuilder, Packed, Parts};
 use crate::local::Detour;
 use crate::read::{Frame, Purpose, Read, Wanted};
 
-/// The whole path of an L1 hit.
-#[inline(always)]
+/// The whole path of an L1 hit. A debug build keeps it out of line, to compile faster.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn hit<R, V: Cacheable>(
     cache: Option<&Cache>,
     site: &Site,
@@ -20,7 +22,7 @@ pub fn hit<R, V: Cacheable>(
 }
 
 /// `missing` makes the `not_found` error.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn hit_or<R, V: Cacheable>(
     cache: Option<&Cache>,
     site: &Site,
@@ -28,7 +30,11 @@ pub fn hit_or<R, V: Cacheable>(
     shape: Shape<R, V>,
     missing: impl FnOnce() -> Option<R>,
 ) -> Option<R> {
-    shape.answer(look_up(cache, site, parts)?, missing)
+    let nothing = Cell::new(None);
+    match look_up(cache, site, parts, &nothing) {
+        Some(value) => Some((shape.wrap)(value)),
+        None => shape.answer(Err(nothing.get()?), missing),
+    }
 }
 
 /// Generic over types alone, so that functions with the same types share one copy.
@@ -37,14 +43,15 @@ fn look_up<V: Cacheable>(
     cache: Option<&Cache>,
     site: &Site,
     parts: &impl Parts,
-) -> Option<Result<V, Nothing>> {
+    nothing: &Cell<Option<Nothing>>,
+) -> Option<V> {
     if Detour::is_on() {
         return None;
     }
     with_ambient(
         cache,
         #[inline(always)]
-        |cache| cache.index().hit(site, parts),
+        |cache| cache.index().hit(site, parts, nothing),
     )
 }
 

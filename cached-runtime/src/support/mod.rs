@@ -22,32 +22,19 @@ pub use load::{Load, Missing};
 pub use shape::{Fallible, Outcome, Shape, Sheddable};
 
 /// Has the compiler report a missing trait at the placeholder's argument, and only there.
-#[inline(always)]
+#[inline]
 pub fn part<T: KeyPart + ?Sized>(part: &T) -> impl serde::Serialize {
     part
 }
 
-#[diagnostic::on_unimplemented(
-    message = "`stale_while_revalidate` reloads from a copy of `{Self}`, which is not `Clone`",
-    label = "the background reload needs its own",
-    note = "derive `Clone` for it, or take it as `&Arc<{Self}>`"
-)]
-pub trait Copied {
-    type Copy: std::borrow::Borrow<Self>;
-    fn copied(&self) -> Self::Copy;
-}
-
-#[diagnostic::do_not_recommend]
-impl<T: ToOwned + ?Sized> Copied for T {
-    type Copy = T::Owned;
-
-    fn copied(&self) -> T::Owned {
-        self.to_owned()
-    }
+/// A background reload under `stale_while_revalidate` works on copies of the arguments. The
+/// compiler shows this name when one cannot be copied.
+pub fn copy_for_stale_while_revalidate<T: ToOwned + ?Sized>(argument: &T) -> T::Owned {
+    argument.to_owned()
 }
 
 /// Lets the `cache` option be a `Cache`, a reference to one, or anything that derefs to one.
-#[inline(always)]
+#[inline]
 pub fn named(cache: &crate::Cache) -> Option<&crate::Cache> {
     Some(cache)
 }

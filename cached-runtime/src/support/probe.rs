@@ -47,7 +47,7 @@ pub trait Returns<R, V> {
 
 impl<V, E> Returns<Result<Option<V>, E>, V> for &&Probe<Result<Option<V>, E>> {
     type Optional = Yes;
-    #[inline(always)]
+    #[inline]
     fn __shape(&self) -> Shape<Result<Option<V>, E>, V> {
         Shape::new(|value| Ok(Some(value)), |result| result.map_err(Err), Some(|| Ok(None)))
     }
@@ -55,7 +55,7 @@ impl<V, E> Returns<Result<Option<V>, E>, V> for &&Probe<Result<Option<V>, E>> {
 
 impl<V, E> Returns<Result<V, E>, V> for &Probe<Result<V, E>> {
     type Optional = No;
-    #[inline(always)]
+    #[inline]
     fn __shape(&self) -> Shape<Result<V, E>, V> {
         Shape::new(Ok, |result| result.map(Some).map_err(Err), None)
     }
@@ -63,7 +63,7 @@ impl<V, E> Returns<Result<V, E>, V> for &Probe<Result<V, E>> {
 
 impl<V> Returns<Option<V>, V> for &Probe<Option<V>> {
     type Optional = Yes;
-    #[inline(always)]
+    #[inline]
     fn __shape(&self) -> Shape<Option<V>, V> {
         Shape::new(Some, Ok, Some(|| None))
     }
@@ -71,7 +71,7 @@ impl<V> Returns<Option<V>, V> for &Probe<Option<V>> {
 
 impl<V> Returns<V, V> for Probe<V> {
     type Optional = No;
-    #[inline(always)]
+    #[inline]
     fn __shape(&self) -> Shape<V, V> {
         Shape::new(|value| value, |value| Ok(Some(value)), None)
     }

@@ -27,7 +27,7 @@ impl<R, V> Clone for Shape<R, V> {
 impl<R, V> Copy for Shape<R, V> {}
 
 impl<R, V> Shape<R, V> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(
         wrap: fn(V) -> R,
         split: fn(R) -> Result<Option<V>, R>,
@@ -36,7 +36,7 @@ impl<R, V> Shape<R, V> {
         Self { wrap, split, none, overloaded: None, expiry: None, is_empty: None }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn value(self) -> Probe<V> {
         Probe::NEW
     }
@@ -88,7 +88,7 @@ impl<V> Probe<V> {
 
 impl<R, V: Cacheable> Shape<R, V> {
     /// What the function returns for a cached value. `missing` makes the `not_found` error.
-    #[inline(always)]
+    #[inline]
     pub(super) fn answer(
         self,
         value: Result<V, Nothing>,

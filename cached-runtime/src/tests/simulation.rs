@@ -199,7 +199,7 @@ async fn simulate() -> Result<(), String> {
     results.into_iter().collect::<Result<(), String>>()?;
 
     // Once all is quiet, no invalidation may have been lost.
-    sleep(Duration::from_secs(2)).await;
+
     for (cache, _) in &world.instances {
         cache.shutdown().await.map_err(|left| left.to_string())?;
     }

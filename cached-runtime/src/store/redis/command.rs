@@ -65,12 +65,15 @@ impl Command {
         command
     }
 
-    pub fn delete<'a>(
+    pub fn delete(
         prefix: &str,
-        keys: impl Iterator<Item = &'a Name>,
+        keys: &[Name],
+        markers: &[Name],
         notice: Option<(&str, Bytes)>,
     ) -> Self {
-        let mut command = Self::script(&DELETE, keys.map(|key| full_key(prefix, key)).collect(), 2);
+        let all = keys.iter().chain(markers).map(|key| full_key(prefix, key));
+        let mut command = Self::script(&DELETE, all.collect(), 3);
+        command.args.push((markers.len() as i64).into());
         if let Some((channel, notice)) = notice {
             command.args.extend([channel.into(), Value::Bytes(notice)]);
         }

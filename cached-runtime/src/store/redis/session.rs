@@ -99,7 +99,7 @@ impl RedisSession {
     }
 
     async fn delete_one(&self, key: &Name) -> Result<(), StoreError> {
-        let command = Command::delete(&self.prefix, [key].into_iter(), None);
+        let command = Command::delete(&self.prefix, from_ref(key), &[], None);
         accepted(self.topology.route(&self.prefix, key, command).await?).map(drop)
     }
 
@@ -172,9 +172,7 @@ impl Session for RedisSession {
             let (first, notice) =
                 (&self.topology.nodes[0], notice.map(|notice| (&*self.channel, notice)));
             if !self.topology.is_cluster() {
-                match first
-                    .call(Command::delete(&self.prefix, keys.iter().chain(markers), notice.clone()))
-                    .await
+                match first.call(Command::delete(&self.prefix, keys, markers, notice.clone())).await
                 {
                     Err(error) if forbids_a_key(&error) => {}
                     answer => return answer.map(drop),
@@ -190,7 +188,7 @@ impl Session for RedisSession {
                     .map_or(Ok(()), Err)?;
             }
             if notice.is_some() {
-                first.call(Command::delete(&self.prefix, [].iter(), notice)).await?;
+                first.call(Command::delete(&self.prefix, &[], &[], notice)).await?;
             }
             Ok(())
         })
