@@ -193,11 +193,14 @@ impl Evict<'_> {
             (_, 0) => (quote!(), quote!({ let #result = &__ok; #add_late })),
             _ => (quote!(let __saved = [#(#save),*];), quote!({ let #result = &__ok; #add_late })),
         };
+        // Of an `impl Trait` nothing is known, so it counts as a plain value.
+        let probe = quote!(#support::probe::Probe::<#output>::NEW);
+        let probe = if matches!(output, syn::Type::Infer(_)) { probe } else { quote!((&&#probe)) };
         let body = function.body_future(&quote!(), &function.body);
         function.rebuild(quote! {
             use #support::probe::traits::*;
             #(#registrations)*
-            let __outcome = (&&#support::probe::Probe::<#output>::NEW).__outcome();
+            let __outcome = #probe.__outcome();
             let mut __evict = #support::Evict::new(#cache, #again_after);
             #add_early
             #save

@@ -64,7 +64,22 @@ impl Function {
             ReturnType::Type(_, ty) => (**ty).clone(),
         };
         let arguments = signature.inputs.iter().flat_map(arguments_in).collect();
-        let (body, body_span) = (block.stream(), block.span());
+        let split =
+            |input: ParseStream<'_>| Ok((input.call(Attribute::parse_inner)?, input.parse()?));
+        let ((inner, body), body_span): ((Vec<Attribute>, TokenStream), _) =
+            (split.parse2(block.stream())?, block.span());
+        let attributes: Vec<Attribute> =
+            attributes.into_iter().chain(inner.into_iter().map(outer)).collect();
+        let is_ours = |a: &&Attribute| {
+            a.path()
+                .segments
+                .last()
+                .is_some_and(|s| s.ident == "two_level_cached" || s.ident == "cache_evict")
+        };
+        if let Some(second) = attributes.iter().find(is_ours) {
+            let message = "a function takes one of these attributes; move the read into a function of its own, or repeat `key` in one `#[cache_evict]`";
+            return Err(Error::custom(message).with_span(second.path()));
+        }
         let mut function = Self {
             attributes,
             visibility,
@@ -106,6 +121,8 @@ impl Function {
         let mut finder = FutureOutput(None);
         finder.visit_type(&self.output);
         self.output = finder.0?;
+        let inner = block.attrs.iter();
+        self.attributes.extend(inner.cloned().map(outer));
         let (patterns, rest): (Vec<Stmt>, Vec<Stmt>) =
             block.block.stmts.into_iter().partition(|s| self.take_pattern(s));
         self.body = rest.iter().map(|statement| self.excuse_rebinding(statement)).collect();
@@ -122,7 +139,8 @@ impl Function {
             |a: &Argument| a.name.to_string().starts_with("__arg") && mentions(&source, &a.name);
         let Some(at) = self.arguments.iter().position(is_renamed) else { return false };
         let renamed = self.arguments.remove(at);
-        self.arguments.extend(bindings(pat, &renamed.ty, false));
+        let is_named = |argument: &Argument| argument.name != renamed.name;
+        self.arguments.extend(bindings(pat, &renamed.ty, false).into_iter().filter(is_named));
         true
     }
 
@@ -161,6 +179,11 @@ impl Function {
         };
         quote!(#(#attributes)* #visibility #signature { #statements })
     }
+}
+
+/// The body's `#![allow(…)]` cannot stay, since the body no longer comes first.
+fn outer(attribute: Attribute) -> Attribute {
+    Attribute { style: syn::AttrStyle::Outer, ..attribute }
 }
 
 fn arguments_in(input: &FnArg) -> Vec<Argument> {

@@ -43,6 +43,8 @@ pub(crate) enum Group {
 pub(crate) trait Sink {
     /// Whether types with two forms, such as a UUID, should take the one made for people.
     const READABLE: bool = false;
+    /// Whether it wants to know a `Set` from a `List`.
+    const SORTS: bool = false;
     /// What the sink remembers while a group is open.
     type Frame;
 
@@ -207,7 +209,7 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, values: I) -> Walked {
         // serde has no word for a set, so the collection's name has to tell.
         let outer_type = || type_name::<I>().split('<').next().unwrap_or_default();
-        let is_set = S::READABLE && outer_type().ends_with("HashSet");
+        let is_set = S::SORTS && outer_type().ends_with("HashSet");
         let mut items = self.group(if is_set { Group::Set } else { Group::List });
         values.into_iter().try_for_each(|value| items.item(&value))?;
         items.finish()

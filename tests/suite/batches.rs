@@ -106,7 +106,7 @@ on_both_stores! {
 
     async fn errors_are_not_stored_and_learnt_names_count(world) {
         #[two_level_cached(key = "batch:set:<ids>", l1_ttl = "5m", l2_ttl = "30m", each = ids, skip(db))]
-        async fn from_set(db: &Db, ids: &HashSet<u64>) -> Result<Vec<(u64, u64)>, Box<dyn std::error::Error>> {
+        async fn from_set(db: &Db, ids: &HashSet<u64>) -> Result<BTreeMap<u64, u64>, Box<dyn std::error::Error>> {
             depends_on(key!("batch:table"));
             let rows = db.query_many(&Vec::from_iter(ids.iter().copied())).await;
             Ok(rows.map_err(|error| error.to_string())?.into_iter().collect())
@@ -119,10 +119,10 @@ on_both_stores! {
         db.set_down(true);
         assert_eq!(call().await, None);
         db.set_down(false);
-        assert_eq!(call().await, Some(vec![(1, 10)]));
+        assert_eq!(call().await, Some([(1, 10)].into()));
         db.set(1, 11);
         cache.invalidate("batch:table").await;
-        assert_eq!(call().await, Some(vec![(1, 11)]));
+        assert_eq!(call().await, Some([(1, 11)].into()));
     }
 }
 

@@ -276,3 +276,25 @@ async fn real_repositories() {
     on(&redis).await.scope(story).await;
     assert!(!redis.command(&["KEYS", "*"]).contains("token-"));
 }
+
+#[tokio::test]
+async fn what_is_built_on_too_many_dependencies_is_not_kept_either() {
+    #[two_level_cached(key = "dep:vast", l1_ttl = "5m", l2_ttl = "off", skip(db))]
+    async fn vast(db: Db) -> Row {
+        let row = db.query(1).await;
+        (0..10_001).for_each(|n| depends_on(key!("row:<n>")));
+        row
+    }
+    #[two_level_cached(key = "dep:on-vast", l1_ttl = "5m", l2_ttl = "off", skip(db))]
+    async fn on_vast(db: Db) -> Row {
+        vast(db).await
+    }
+    let (cache, db) = (Cache::builder().build().await.unwrap(), Db::with_rows(2));
+    let (gate, _leader) = (db.hold_next_query(), spawn_on(&cache, vast(db.clone())));
+    db.reached(1).await;
+    let follower = spawn_on(&cache, on_vast(db.clone()));
+    eventually("it follows", async || cache.stats().family("dep:vast").unwrap().waits == 1).await;
+    drop(gate);
+    follower.await.unwrap().unwrap();
+    assert_eq!(cache.inspect("dep:on-vast").await.l1, None);
+}

@@ -50,7 +50,7 @@ fn equal_sets_and_maps_give_one_key() {
     assert_eq!(keys.len(), 1);
 }
 
-type Parts = (String, Option<Filter>, Vec<String>);
+type Parts = (String, Option<Filter>, Option<Vec<Option<String>>>);
 
 #[two_level_cached(key = "keys:any:<parts.0>:<parts.1>:<parts.2>", l1_ttl = "1m", l2_ttl = "off")]
 async fn echo_from_l1(parts: &Parts) -> Parts {
@@ -87,7 +87,11 @@ fn parts() -> impl Strategy<Value = Parts> {
             .prop_map(|(inner, limit, tail)| Filter::Nested { inner, limit, tail }),
         proptest::collection::btree_map(text(), text(), 0..3).prop_map(Filter::Labels),
     ];
-    (text(), proptest::option::of(filter), list())
+    (
+        text(),
+        proptest::option::of(filter),
+        proptest::option::of(proptest::collection::vec(proptest::option::of(text()), 0..2)),
+    )
 }
 
 proptest! {
@@ -206,4 +210,22 @@ async fn a_part_that_fails_to_serialize_is_not_cached() {
     let (cache, runs) = (Cache::builder().build().await.unwrap(), Runs::default());
     assert_eq!(cache.scope(refused(&runs, Refuses)).await, 1);
     assert_eq!(cache.scope(refused(&runs, Refuses)).await, 2);
+}
+
+#[tokio::test]
+async fn equal_sets_hit_l1_and_values_that_only_look_alike_share_nothing() {
+    #[two_level_cached(key = "keys:set:<set>:<json>", l1_ttl = "1m", l2_ttl = "1m")]
+    async fn echo(set: HashSet<u8>, json: &serde_json::Value) -> String {
+        format!("{} {json}", set.len())
+    }
+    let cache = Cache::builder().build().await.unwrap();
+    for text in [r#"["1",1]"#, r#"[1,"1"]"#, r#"{"a":"1","b":1}"#, r#"{"a":1,"b":"1"}"#] {
+        for _ in 0..5 {
+            assert_eq!(
+                cache.scope(echo((0..9).collect(), &text.parse().unwrap())).await,
+                format!("9 {text}")
+            );
+        }
+    }
+    assert_eq!((cache.stats().families[0].loads, cache.stats().families[0].l1_hits), (4, 16));
 }

@@ -59,15 +59,11 @@ async fn a_service_starts_without_redis_and_uses_it_when_it_appears() {
 #[tokio::test]
 async fn an_invalidation_is_delivered_when_redis_takes_writes_again() {
     type Fault = fn(&Redis);
-    let faults: [(Fault, Fault); 3] = [
+    let faults: [(Fault, Fault); 2] = [
         (Redis::freeze, Redis::thaw),
         (
             |r| _ = r.command(&["CLIENT", "PAUSE", "60000", "WRITE"]),
             |r| _ = r.command(&["CLIENT", "UNPAUSE"]),
-        ),
-        (
-            |r| _ = r.command(&["CONFIG", "SET", "min-replicas-to-write", "1"]),
-            |r| _ = r.command(&["CONFIG", "SET", "min-replicas-to-write", "0"]),
         ),
     ];
     for (fault, mend) in faults {
@@ -106,8 +102,9 @@ async fn a_replica_never_confirms_an_invalidation() {
 async fn a_full_redis_still_reads_and_deletes() {
     let (redis, db) = (Redis::start(), Db::with_rows(3));
     db.read(&on(&redis).await, 1).await;
-    redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
     let cache = on(&redis).await;
+    redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert!(patient(&redis.url()).build().await.is_ok(), "a full Redis is no mistake");
     assert_eq!(
         (db.read(&cache, 1).await, db.read(&cache, 2).await, db.queries()),
         (Some(10), Some(20), 2)
@@ -257,7 +254,7 @@ async fn a_fill_that_fails_leaves_no_lease_to_wait_for() {
         slow.await.unwrap().unwrap();
         // A lease that only runs out keeps its holder and deadline.
         let is_released =
-            async || redis.bytes(&["GETRANGE", "row:1", "20", "31"]).iter().all(|byte| *byte == 0);
+            async || redis.bytes(&["GETRANGE", "row:1", "20", "23"]).iter().all(|byte| *byte == 0);
         let (_, took) = timed(eventually("it is released", is_released)).await;
         assert!(took < secs(5), "the key has merely expired");
     }

@@ -462,3 +462,32 @@ async fn with_no_cache_functions_just_run() {
     assert_eq!(bare_batch(&runs, vec![1]).await, HashMap::from([(1, 3)]));
     assert!(Cache::current().is_none());
 }
+
+#[async_trait]
+trait Stock: Sync {
+    #[two_level_cached(key = "sig:stock:<ids>", l1_ttl = "5s", l2_ttl = "1m", each = ids, skip(runs))]
+    async fn stock(&self, runs: &Runs, _: String, ids: &[u64]) -> HashMap<u64, usize> {
+        ids.iter().map(|id| (*id, runs.bump())).collect()
+    }
+}
+
+impl Stock for Repo {}
+
+#[cache_evict(key = "sig:handler:<id>")]
+async fn handler(id: u64) -> impl axum::response::IntoResponse {
+    #![allow(unused_variables)]
+    let unused = id;
+    axum::http::StatusCode::NO_CONTENT
+}
+
+#[tokio::test]
+async fn a_batch_under_async_trait_and_a_writer_that_is_a_handler() {
+    assert_cached([(4, 1)].into(), async |runs| {
+        Repo { tenant: 0 }.stock(runs, String::new(), &[4]).await
+    })
+    .await;
+    assert_eq!(
+        axum::response::IntoResponse::into_response(is_send(handler(1)).await).status(),
+        204
+    );
+}

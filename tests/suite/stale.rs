@@ -142,3 +142,19 @@ async fn stale_values_end_with_their_window() {
         assert_eq!((row, took >= ms(100)), (expected, waits));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_that_hangs_gives_its_turn_back() {
+    let (cache, db) = (Cache::builder().max_reloads(1).build().await.unwrap(), Db::with_rows(2));
+    read(&cache, &db, 0).await.unwrap();
+    sleep(secs(30)).await;
+    read(&cache, &db, 1).await.unwrap();
+    let _gate = db.hold_next_query();
+    read(&cache, &db, 0).await.unwrap();
+    sleep(secs(61)).await;
+    for _ in 0..2 {
+        read(&cache, &db, 1).await.unwrap();
+        sleep(secs(1)).await;
+    }
+    assert_eq!(db.queries(), 5);
+}

@@ -26,7 +26,7 @@ impl Cached<'_> {
         let (moved, narrowed) = match referent(ty) {
             Some(referent) => (
                 quote!(let __missing: <#referent as ::std::borrow::ToOwned>::Owned = __batch.missing();),
-                quote!(let #mutability #ids: #ty = ::core::borrow::Borrow::borrow(&__missing);),
+                quote!(let #mutability #ids: &#referent = ::core::borrow::Borrow::borrow(&__missing);),
             ),
             None => (
                 quote!(let __missing: #ty = __batch.missing();),

@@ -37,6 +37,12 @@ impl Cached<'_> {
             errors.extend(self.arguments_left_out(&meant));
             errors.extend(self.undetermined_generics());
         }
+        if let Type::Infer(hidden) = &self.function.output {
+            errors.push(error(
+                hidden.span(),
+                "the cache must know the value's type; name it in place of `impl Trait`",
+            ));
+        }
         errors.extend(self.times());
         errors.extend(self.combinations());
         errors.extend(self.batch());

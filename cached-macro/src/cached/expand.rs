@@ -235,8 +235,9 @@ impl Cached<'_> {
 
     fn finish(&self) -> TokenStream {
         let support = self.scope.support;
+        let shape = respanned(&quote!(__shape), self.function.output.span());
         let load =
-            |loader: TokenStream| quote!(#support::Load::new(__call, __shape, __absence, #loader));
+            |loader: TokenStream| quote!(#support::Load::new(__call, #shape, __absence, #loader));
         let run = if enabled(&self.options.stale_if_error).is_some() {
             quote!(__load.or_stale())
         } else {

@@ -6,6 +6,7 @@ use syn::Ident;
 
 use super::Cached;
 use crate::function::{Argument, mentions, referent};
+use crate::options::respanned;
 
 impl Cached<'_> {
     /// A loader that can also run in the background: it owns a copy of all that is borrowed.
@@ -13,9 +14,11 @@ impl Cached<'_> {
         let (mut copies, mut borrows, mut body) = (quote!(), quote!(), self.function.body.clone());
         let support = self.scope.support;
         let mut own = |from: &Ident, to: &Ident, ty: TokenStream, mutability: TokenStream| {
-            copies.extend(
-                quote_spanned!(from.span()=> let #to = #support::copy_for_stale_while_revalidate::<#ty>(#from);),
-            );
+            copies.extend({
+                let copy =
+                    respanned(&quote!(#support::copy_for_stale_while_revalidate), from.span());
+                quote_spanned!(from.span()=> let #to = #copy::<#ty>(#from);)
+            });
             borrows
                 .extend(quote!(let #mutability #to = ::core::borrow::Borrow::<#ty>::borrow(&#to);));
         };

@@ -41,7 +41,15 @@ pub(crate) struct Deferred(Arc<Mutex<Vec<Held>>>);
 
 impl Deferred {
     pub fn defer(&self, cache: &Cache, targets: Targets, again_after: Option<Duration>) {
-        self.0.lock().push(Held { cache: cache.clone(), targets, again_after });
+        let mut all = self.0.lock();
+        // Merged, so that many prefixes cost one look through L1.
+        match all
+            .iter_mut()
+            .find(|held| Arc::ptr_eq(&held.cache.0, &cache.0) && held.again_after == again_after)
+        {
+            Some(held) => held.targets.extend(targets),
+            None => all.push(Held { cache: cache.clone(), targets, again_after }),
+        }
     }
 }
 
@@ -95,18 +103,14 @@ impl WriteScope {
         } else {
             Vec::new()
         };
-        let mut receipts: Vec<(Cache, Receipt)> = Vec::new();
-        for Held { cache, targets, again_after } in held {
+        let submit = |Held { cache, targets, again_after }| {
             let receipt = cache.submit(&targets);
             if let Some(after) = again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED)) {
                 cache.core().invalidator.repeat(targets, after);
             }
-            match receipts.iter_mut().find(|(other, _)| Arc::ptr_eq(&other.0, &cache.0)) {
-                Some((_, all)) => *all = all.and(receipt),
-                None => receipts.push((cache, receipt)),
-            }
-        }
-        receipts
+            (cache, receipt)
+        };
+        held.into_iter().map(submit).collect()
     }
 }
 

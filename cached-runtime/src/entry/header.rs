@@ -54,6 +54,12 @@ impl Header {
         Self { token, holder: 0, leased_until: 0 }
     }
 
+    /// For a lease that ends with no new value. It differs from a fill's header, or a claim that
+    /// expects it would also succeed on the entry that someone else has filled since.
+    pub fn released(token: Token) -> Self {
+        Self { token, holder: 0, leased_until: 1 }
+    }
+
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let mut lease = bytes.get(LEASE_AT..LEN)?;
         let (holder, leased_until) = (lease.get_u32(), lease.get_u64());

@@ -115,6 +115,11 @@ impl ValueType {
         Self { debug: Some(|value| Some(value.downcast_ref::<T>()?)), ..self }
     }
 
+    /// Whether a field that serde skips would be noticed.
+    pub(crate) fn is_comparable(&self) -> bool {
+        self.equal.is_some() || self.debug.is_some()
+    }
+
     /// The digest, and the best estimate of the size that the type's traits allow.
     pub(crate) fn summary(&self, value: &dyn Any) -> Summary {
         if value.is::<Nothing>() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::journal::{Journal, Lane};
+use super::journal::Kind;
 use super::{Invalidator, marker_of};
 use crate::entry::MARKER_SUFFIX;
 use crate::key::Name;
@@ -15,34 +15,19 @@ use crate::store::{Answered, Cursor, Line, Unavailable};
 const BATCH: usize = 256;
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Keys,
-    Prefixes,
-}
-
-impl Kind {
-    fn lane(self, journal: &mut Journal) -> &mut Lane {
-        match self {
-            Self::Keys => &mut journal.keys,
-            Self::Prefixes => &mut journal.prefixes,
-        }
-    }
-}
-
 impl Invalidator {
     /// Delivers one lane for as long as `line` lasts.
     pub(super) async fn deliver(self: Arc<Self>, line: Arc<Line>, kind: Kind) {
         loop {
-            let (names, end) = kind.lane(&mut self.journal.lock()).next_batch(BATCH);
+            let (names, end) = self.journal.lock().lane(kind).next_batch(BATCH);
             match kind {
                 _ if names.is_empty() => self.work[kind as usize].notified().await,
                 Kind::Keys => self.deliver_keys(&line, &names).await,
                 Kind::Prefixes => self.deliver_prefixes(&line, &names).await,
             }
             if !names.is_empty() {
-                kind.lane(&mut self.journal.lock()).confirm(end);
-                self.progress.send_replace(());
+                self.journal.lock().lane(kind).confirm(end);
+                self.progress[kind as usize].send_replace(());
             }
         }
     }
@@ -60,10 +45,10 @@ impl Invalidator {
             while let Some(from) = cursor {
                 let mut page = insist(line, || line.session.scan(stem, suffix, from)).await;
                 page.keys.retain(|key| prefixes.iter().any(|prefix| key.starts_with(&**prefix)));
-                self.progress.send_replace(());
+                self.progress[Kind::Prefixes as usize].send_replace(());
                 for keys in page.keys.chunks(BATCH) {
                     insist(line, || line.session.delete(keys, &[], None)).await;
-                    self.progress.send_replace(());
+                    self.progress[Kind::Prefixes as usize].send_replace(());
                 }
                 cursor = page.next;
             }

@@ -29,6 +29,12 @@ impl Receipt {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Keys,
+    Prefixes,
+}
+
 /// Names in order, numbered from 1. Keys and prefixes have a lane each, so that a scan never
 /// holds up a key.
 #[derive(Default)]
@@ -124,14 +130,23 @@ impl Journal {
         Receipt { keys, prefixes }
     }
 
-    pub fn is_confirmed(&self, receipt: Receipt) -> bool {
+    pub fn lane(&mut self, kind: Kind) -> &mut Lane {
+        match kind {
+            Kind::Keys => &mut self.keys,
+            Kind::Prefixes => &mut self.prefixes,
+        }
+    }
+
+    /// The lane that has yet to confirm `receipt`, if any.
+    pub fn awaited(&self, receipt: Receipt) -> Option<Kind> {
         let overflowed = |lane: &Lane, at: u64| at > 0 && at <= lane.dropped;
         let awaits_everything = (overflowed(&self.keys, receipt.keys)
             || overflowed(&self.prefixes, receipt.prefixes))
             && self.prefixes.pending("").is_some();
-        self.keys.confirmed >= receipt.keys
-            && self.prefixes.confirmed >= receipt.prefixes
-            && !awaits_everything
+        let awaits_prefixes = awaits_everything || self.prefixes.confirmed < receipt.prefixes;
+        (self.keys.confirmed < receipt.keys)
+            .then_some(Kind::Keys)
+            .or(awaits_prefixes.then_some(Kind::Prefixes))
     }
 
     pub fn pending(&self, name: &str) -> Option<Receipt> {

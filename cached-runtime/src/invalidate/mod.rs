@@ -39,6 +39,11 @@ impl Targets {
         Self { keys: Vec::new(), prefixes: vec!["".into()] }
     }
 
+    pub fn extend(&mut self, more: Self) {
+        self.keys.extend(more.keys);
+        self.prefixes.extend(more.prefixes);
+    }
+
     pub fn len(&self) -> usize {
         self.keys.len() + self.prefixes.len()
     }
@@ -66,8 +71,8 @@ pub(crate) struct Invalidator {
     journal: Mutex<Journal>,
     /// Wake the delivery of keys, and that of prefixes.
     work: [Notify; 2],
-    /// Changes whenever delivery gets on, or stops.
-    progress: watch::Sender<()>,
+    /// Change whenever the delivery of keys, or that of prefixes, gets on or stops.
+    progress: [watch::Sender<()>; 2],
     repeats: Mutex<Repeats>,
 }
 
@@ -81,7 +86,7 @@ impl Invalidator {
             id: Token::new().0,
             journal: Mutex::default(),
             work: Default::default(),
-            progress: watch::Sender::default(),
+            progress: Default::default(),
             repeats: Mutex::default(),
         }
     }
@@ -115,17 +120,19 @@ impl Invalidator {
 
     /// Waits for as long as delivery gets on. False if L2 is away.
     pub async fn confirmed(&self, receipt: Receipt) -> bool {
-        let mut progress = self.progress.subscribe();
+        let mut progress = self.progress.each_ref().map(watch::Sender::subscribe);
         loop {
-            if self.journal.lock().is_confirmed(receipt) {
-                return true;
-            }
-            if self.link.line().is_none()
-                || timeout(self.link.timeout, progress.changed()).await.is_err()
-            {
+            let Some(awaited) = self.journal.lock().awaited(receipt) else { return true };
+            let got_on = timeout(self.link.timeout, progress[awaited as usize].changed());
+            if self.link.line().is_none() || got_on.await.is_err() {
                 return false;
             }
         }
+    }
+
+    /// Has those who wait for a confirmation look again.
+    fn wake_waiters(&self) {
+        self.progress.iter().for_each(|lane| lane.send_replace(()));
     }
 
     /// If L2 may still hold what was invalidated under `name`: what to wait for.
@@ -165,8 +172,7 @@ impl Invalidator {
         {
             let targets = first.remove();
             repeats.names -= targets.len();
-            due.keys.extend(targets.keys);
-            due.prefixes.extend(targets.prefixes);
+            due.extend(targets);
         }
         // Still under the lock, so that a shutdown finds each repeat in one place or the other.
         if due.len() > 0 {

@@ -11,7 +11,7 @@ use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::deliver::Kind;
+use super::journal::Kind;
 use super::{Invalidator, Targets};
 use crate::entry::{Header, LEASE_AT, Token};
 use crate::key::Name;
@@ -87,7 +87,7 @@ impl Supervisor {
     pub fn disconnect(&self) {
         self.invalidator.is_subscribed.store(false, Ordering::Release);
         self.invalidator.link.set(None);
-        self.invalidator.progress.send_replace(());
+        self.invalidator.wake_waiters();
     }
 
     async fn patiently<T>(
@@ -157,7 +157,7 @@ impl Supervisor {
             }
             if !line.is_usable() {
                 self.report(Some(silence()));
-                self.invalidator.progress.send_replace(());
+                self.invalidator.wake_waiters();
             }
             let (asked, mut ping) = (Instant::now(), line.session.ping());
             let answer = match line.in_time(&mut ping).await {

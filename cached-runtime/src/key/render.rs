@@ -5,9 +5,10 @@ use std::fmt::Write;
 
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Key, PartVisitor, Parts};
-use crate::walk::{Atom, Group, Sink, Walked, name_hash, walk};
+use crate::walk::{Atom, Group, Sink, Walked, walk};
 
 /// A longer part is replaced by its hash.
 const LONGEST_PART: usize = 128;
@@ -78,9 +79,8 @@ impl KeyBuilder {
         }
     }
 
-    /// A sum, so that the order of a set's items does not count.
     fn note_kind(&mut self, kind: &'static str) {
-        self.kinds = self.kinds.wrapping_add(name_hash(kind));
+        self.kinds = xxh3_64_with_seed(kind.as_bytes(), self.kinds);
     }
 }
 
@@ -92,6 +92,7 @@ struct Filler<'t> {
 impl PartVisitor for Filler<'_> {
     fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
         self.builder.push_part(part)?;
+        self.builder.note_kind(":");
         self.builder.text.extend(self.texts.next().copied());
         Ok(())
     }
@@ -99,12 +100,14 @@ impl PartVisitor for Filler<'_> {
 
 pub(crate) struct OpenGroup {
     start: usize,
-    /// Where each item ends, for a group that has to be sorted.
+    /// For a group that has to be sorted: where each item ends, and the sum of their kinds.
     ends: Option<Vec<usize>>,
+    kinds: u64,
 }
 
 impl Sink for KeyBuilder {
     const READABLE: bool = true;
+    const SORTS: bool = true;
     type Frame = OpenGroup;
 
     fn atom(&mut self, atom: Atom<'_>) {
@@ -119,19 +122,23 @@ impl Sink for KeyBuilder {
             Atom::Bool(value) => self.text.push_str(if value { "true" } else { "false" }),
             Atom::Float(value) => _ = write!(self.text, "{value:?}"),
             Atom::Text(text) => {
-                // Hashing the text itself tells `["1", 2]` from `[1, "2"]`.
-                self.kinds = self.kinds.wrapping_add(xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
+                self.note_kind("text");
                 self.push_escaped(text);
             }
             Atom::Bytes(bytes) => {
                 self.note_kind("bytes");
                 bytes.iter().for_each(|byte| _ = write!(self.text, "{byte:02x}"));
             }
-            Atom::Variant(name) => self.push_escaped(name),
+            Atom::Variant(name) => {
+                self.note_kind("variant");
+                self.push_escaped(name);
+            }
             Atom::Unit => self.text.push_str("%unit"),
             Atom::Skipped => self.text.push_str("%skip"),
             Atom::None => {
-                self.text.extend(std::iter::repeat_n("%some", self.somes).chain(["%none"]))
+                // The outermost group has no brackets, so `[None]` must not look like `None`.
+                let none = if self.depth == 0 { "%none" } else { "%null" };
+                self.text.extend(std::iter::repeat_n("%some", self.somes).chain([none]));
             }
         }
         self.somes = 0;
@@ -145,12 +152,17 @@ impl Sink for KeyBuilder {
         }
         self.depth += 1;
         let unordered = matches!(group, Group::Set | Group::Map);
-        OpenGroup { start: self.text.len(), ends: unordered.then(Vec::new) }
+        let kinds = if unordered { std::mem::take(&mut self.kinds) } else { 0 };
+        OpenGroup { start: self.text.len(), ends: unordered.then(Vec::new), kinds }
     }
 
     fn end_item(&mut self, group: &mut OpenGroup) {
         self.text.push(',');
+        self.note_kind(",");
         if let Some(ends) = &mut group.ends {
+            let item = &self.text[group.start + ends.last().unwrap_or(&0)..];
+            let kinds = xxh3_64_with_seed(item.as_bytes(), std::mem::take(&mut self.kinds));
+            group.kinds = group.kinds.wrapping_add(kinds);
             ends.push(self.text.len() - group.start);
         }
     }
@@ -163,6 +175,7 @@ impl Sink for KeyBuilder {
                 starts.zip(&ends).map(|(from, to)| &all[*from..*to]).collect();
             items.sort_unstable();
             self.text.extend(items);
+            self.kinds = group.kinds;
         }
         if self.text.len() == group.start {
             self.text.push_str("%empty");

@@ -102,7 +102,7 @@ impl Directory {
         self.index.count(id);
         let dependencies =
             self.holders.get(id)?.dependencies.iter().map(|name| (name.clone(), None));
-        Some(Answer { value, dependencies: dependencies.collect() })
+        Some(Answer { value, dependencies: dependencies.collect(), is_untracked: false })
     }
 
     /// The flight to wait for. Flights in different lanes run side by side.
@@ -252,8 +252,15 @@ impl Directory {
 
     /// The same for every name that starts with one of `prefixes`. It looks at every entry.
     pub fn forget_prefixes(&mut self, prefixes: &[Name]) {
+        // In order, and with none that another covers, only the last one before a name can match it.
+        let mut prefixes = prefixes.to_vec();
+        prefixes.sort_unstable();
+        prefixes.dedup_by(|longer, shorter| longer.starts_with(&**shorter));
         prefixes.iter().for_each(|prefix| self.log.add_prefix(prefix.clone()));
-        let matches = |name: &Name| prefixes.iter().any(|prefix| name.starts_with(&**prefix));
+        let matches = |name: &Name| {
+            let before = &prefixes[..prefixes.partition_point(|prefix| prefix <= name)];
+            before.last().is_some_and(|prefix| name.starts_with(&**prefix))
+        };
         let doomed =
             self.holders.iter().filter(|h| matches(&h.name) || h.dependencies.iter().any(matches));
         doomed

@@ -15,6 +15,8 @@ pub(crate) struct Answer {
     pub value: Value,
     /// What it was built from; with the marker's token, if the value was checked against one.
     pub dependencies: Vec<(Name, Option<Token>)>,
+    /// Set if there were too many to list, so that nothing built on it may be kept either.
+    pub is_untracked: bool,
 }
 
 #[derive(Clone)]

@@ -1,7 +1,7 @@
 //! What all calls on one cache share.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -37,7 +37,8 @@ pub(crate) struct FamilyState {
     pub counters: Arc<Counters>,
     pub limits: Option<Limits>,
     pub size_warning: Throttle,
-    pub lossy_error: std::sync::Once,
+    pub lossy_error: Once,
+    pub blind_warning: Once,
 }
 
 pub(crate) struct Core {
@@ -102,7 +103,8 @@ impl Core {
             counters: twin.map(|twin| twin.counters.clone()).unwrap_or_default(),
             limits: Limits::of(rules),
             size_warning: Throttle::default(),
-            lossy_error: std::sync::Once::new(),
+            lossy_error: Once::new(),
+            blind_warning: Once::new(),
         };
         families.entry(address).or_insert(state.into()).clone()
     }

@@ -98,7 +98,7 @@ impl Read {
         } else {
             self.value_type.summary(&*loaded.value)
         };
-        let answer = Answer { value: loaded.value, dependencies };
+        let answer = Answer { value: loaded.value, dependencies, is_untracked: learnt.is_none() };
         Filling { at, answer, is_null: loaded.expiry == Expiry::Null, summary, ttl }
     }
 
@@ -110,7 +110,7 @@ impl Read {
         let (value, ttl) = match self.body(filling, now) {
             Some(body) if filling.is_null => (body.write(token, *seal), filling.ttl),
             Some(body) => (body.write(token, *seal), filling.ttl + self.rules.stale_window()),
-            None => (Bytes::copy_from_slice(&Header::unleased(token).to_bytes()), TOKEN_LIFE),
+            None => (Bytes::copy_from_slice(&Header::released(token).to_bytes()), TOKEN_LIFE),
         };
         Some(Op::Replace {
             key: name.clone(),
@@ -129,6 +129,16 @@ impl Read {
         let proven =
             answer.dependencies.iter().map(|(name, token)| Some((name.clone(), (*token)?)));
         let dependencies = proven.collect::<Option<_>>().filter(|_| !ttl.is_zero())?;
+        if !self.value_type.is_comparable() {
+            self.family.blind_warning.call_once(|| {
+                tracing::warn!(
+                    template = self.site.family.template,
+                    "a `#[serde(skip)]` field in `{}` would go unnoticed; derive `PartialEq` or \
+                     `Debug`, and in a generic function also name it as a bound",
+                    self.value_type.name
+                );
+            });
+        }
         let payload = self.value_type.encode(&*answer.value, summary.digest);
         let payload = payload.inspect_err(|why| self.report_unstorable(why)).ok()?;
         if payload.bytes.len() > LARGE_VALUE && self.family.size_warning.allows() {

@@ -113,6 +113,14 @@ impl Frame {
         }
     }
 
+    /// Keeps this load, and those round it, from being stored.
+    pub(super) fn lose_track(&self) {
+        for frame in self.and_parents() {
+            *frame.learnt.lock() = None;
+            frame.flights.iter().for_each(|flight| self.core.local.lock().outdate(flight));
+        }
+    }
+
     fn learn_alone(&self, names: &[(Name, Option<Token>)]) {
         let limit = MAX_DEPENDENCIES.min(MAX_LINKS / self.flights.len().max(1));
         let (mut guard, mut directory) = (self.learnt.lock(), self.core.local.lock());

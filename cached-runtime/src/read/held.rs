@@ -38,7 +38,7 @@ impl Lease {
     }
 
     fn release(&self) -> Op {
-        self.rewrite(Header::unleased(self.header.token))
+        self.rewrite(Header::released(self.header.token))
     }
 }
 

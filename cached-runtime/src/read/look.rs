@@ -103,7 +103,7 @@ impl Read {
         };
         let left = fresh_for.saturating_sub(Duration::from_millis(spent));
         let dependencies = body.dependencies.into_iter().map(|(name, token)| (name, Some(token)));
-        let answer = Answer { value, dependencies: dependencies.collect() };
+        let answer = Answer { value, dependencies: dependencies.collect(), is_untracked: false };
         self.inherit(&answer);
         self.answer(at, answer, body.is_null, bytes, left);
     }

@@ -268,6 +268,11 @@ impl Read {
         self.board_reload().then_some((self, turn))
     }
 
+    /// No caller can cancel a reload, so one that hangs has to end by itself.
+    pub fn reload_patience(&self) -> Duration {
+        self.rules.max_wait.max(self.rules.stale_while_revalidate)
+    }
+
     fn counters(&self) -> &Counters {
         &self.family.counters
     }
@@ -297,7 +302,7 @@ impl Read {
             let is_kept = !ttl.is_zero() && !l1_ttl.is_zero() && self.core.would_keep(bytes);
             let keep = self.core.local.index.table(self.site).filter(|_| is_kept).map(|table| {
                 let usual = self.core.jittered(l1_ttl).min(ttl);
-                let hot_ttl = if hot_l1_ttl.is_zero() {
+                let hot_ttl = if hot_l1_ttl.is_zero() || is_null {
                     usual
                 } else {
                     self.core.jittered(hot_l1_ttl).min(ttl)
@@ -313,8 +318,10 @@ impl Read {
 
     /// Takes an answer that this call did not load. An enclosing load inherits its dependencies.
     fn inherit(&self, answer: &Answer) {
-        if let Some(parent) = &self.parent {
-            parent.learn(&answer.dependencies);
+        match &self.parent {
+            Some(parent) if answer.is_untracked => parent.lose_track(),
+            Some(parent) => parent.learn(&answer.dependencies),
+            None => {}
         }
     }
 }

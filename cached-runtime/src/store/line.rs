@@ -67,6 +67,14 @@ struct Request {
     replies: Option<oneshot::Sender<Replies>>,
 }
 
+impl Request {
+    /// Sending these would keep an overloaded store from ever catching up.
+    fn is_abandoned_read(&self) -> bool {
+        self.replies.as_ref().is_some_and(oneshot::Sender::is_closed)
+            && self.ops.iter().all(|op| matches!(op, Op::Get(_) | Op::Peek(_)))
+    }
+}
+
 #[derive(Default)]
 struct Queue {
     requests: VecDeque<Request>,
@@ -237,11 +245,13 @@ impl Line {
     fn take_batch(&self, callers: &mut Vec<(usize, Option<oneshot::Sender<Replies>>)>) -> Vec<Op> {
         let mut queue = self.queue.lock();
         let (mut ops, mut bytes) = (Vec::with_capacity(queue.requests.len().min(BATCH_OPS)), 0);
-        while ops.len() < BATCH_OPS && bytes < BATCH_BYTES {
+        while ops.len() < BATCH_OPS && (bytes < BATCH_BYTES || ops.is_empty()) {
             let Some(request) = queue.requests.pop_front() else { break };
             bytes += request.bytes;
-            callers.push((request.ops.len(), request.replies));
-            ops.extend(request.ops);
+            if !request.is_abandoned_read() {
+                callers.push((request.ops.len(), request.replies));
+                ops.extend(request.ops);
+            }
         }
         queue.bytes -= bytes;
         if !queue.requests.is_empty() {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::hash::Hash;
+use std::ops::Index;
 use std::pin::pin;
 use std::task::Poll;
 
@@ -18,18 +19,21 @@ use crate::key::Parts;
 
 use crate::read::Read;
 
-/// What a batch function returns: a collection of ids and their values.
+/// What a batch function returns: a map. A list of pairs could hold two values for one id.
 #[diagnostic::on_unimplemented(
-    message = "a function with `each` returns ids with their values, but this returns `{Self}`",
+    message = "a function with `each` returns a map from id to value, but this returns `{Self}`",
     label = "the cache cannot tell which value belongs to which id",
-    note = "return a `HashMap<Id, T>`, a `BTreeMap<Id, T>` or a `Vec<(Id, T)>`, or a `Result` of one"
+    note = "return a `HashMap<Id, T>` or a `BTreeMap<Id, T>`, or a `Result` of one"
 )]
 pub trait Pairs<K, V>: IntoIterator<Item = (K, V)> + FromIterator<(K, V)> {}
 
 #[diagnostic::do_not_recommend]
-impl<K, V, M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)>> Pairs<K, V> for M {}
+impl<K, V, M> Pairs<K, V> for M where
+    M: IntoIterator<Item = (K, V)> + FromIterator<(K, V)> + for<'a> Index<&'a K>
+{
+}
 
-/// `M` is the map, or other collection of `(K, V)`, that the function returns in `R`.
+/// `M` is the map that the function returns in `R`.
 pub struct Batch<R, M, K, V> {
     outcome: Outcome<R, M>,
     collect: fn(&mut dyn Iterator<Item = (K, V)>) -> M,

@@ -106,11 +106,12 @@ impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
     {
         let Stage::Done(read) = &mut self.shell.stage else { return };
         let Some((mut read, turn)) = read.take().and_then(Read::into_reload) else { return };
+        let patience = read.reload_patience();
         let reload = async move {
             read.acquire().await;
             if read.must_load() {
                 self.shell.stage = Stage::Loading(Some(read));
-                self.await;
+                let _ = tokio::time::timeout(patience, self).await;
             }
             drop(turn);
         };

@@ -234,6 +234,20 @@ on_both_stores! {
         assert_eq!((first.await.unwrap(), reader.read(Kind::Plain).await, reader.count(|f| f.l2_hits)), (0, 0, 1));
     }
 
+    async fn a_claim_loses_to_a_fill_that_came_between(store) {
+        let [a, late, _] = instances(store).await;
+        let (cancelled, _query) = a.start_slow(Kind::Plain).await;
+        let mut release = a.traps.set(true, |step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Patch { .. })));
+        cancelled.abort();
+        release.reached().await;
+        let mut claim = late.traps.set(false, |step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Patch { .. })));
+        let call = late.start(Kind::Plain);
+        claim.reached().await;
+        a.read(Kind::Plain).await;
+        drop(claim);
+        assert_eq!((call.await.unwrap(), late.count(|f| f.loads)), (0, 0));
+    }
+
     async fn l2_is_not_believed_while_an_invalidation_is_undelivered(store) {
         let [a, ..] = instances(store).await;
         for (version, (kind, by_prefix)) in (1..).zip([(Kind::Plain, true), (Kind::Declared, true), (Kind::Declared, false)]) {

@@ -5,7 +5,7 @@ use fred::types::config::Config;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::command::{Command, text};
+use super::command::{Command, array, text, unexpected};
 use super::node::Node;
 use crate::store::{Event, Listener, StoreError};
 
@@ -55,16 +55,20 @@ pub(super) async fn track(
 }
 
 async fn subscribe(node: &Node, channel: &str) -> Result<(), StoreError> {
-    // fred returns before the server has answered. The answer to a later PING confirms it,
-    // and a refusal arrives in that answer's place.
+    // fred returns before the server has answered, and may drop a refusal.
     let _ = node.client.subscribe(channel).await;
-    match node.call(Command::new("PING", [])).await {
-        Err(error) if error.is_mistake => Err(StoreError {
-            detail: format!("cannot subscribe to \"{channel}\": {error}"),
-            ..error
-        }),
-        answer => answer.map(drop),
+    if confirm(node).await.is_ok() {
+        return Ok(());
     }
+    // Asked again as a plain command, it gives the reason: an ACL, or Redis 8 being full.
+    let refusal =
+        node.call(Command::new("SUBSCRIBE", [channel])).await.err().unwrap_or_else(unexpected);
+    Err(StoreError { detail: format!("cannot subscribe to \"{channel}\": {refusal}"), ..refusal })
+}
+
+/// A subscribed connection answers `PING` with an array. Each has only one subscription.
+pub(super) async fn confirm(node: &Node) -> Result<(), StoreError> {
+    array(node.call(Command::new("PING", [])).await?).map(drop)
 }
 
 /// fred's own `on_message` ends for good at the first lag.

@@ -45,15 +45,13 @@ impl RedisSession {
         let topology = Arc::new(Topology::connect(store.target.clone(), &mut guide).await?);
         // Pub/sub ignores the database number, and a Cluster passes it on to every node.
         let channel = format!("cached:{prefix}{}", config.database.unwrap_or(0));
-        let mut subscribers = Vec::new();
-        for primary in &topology.nodes[..if store.tracking { topology.nodes.len() } else { 1 }] {
+        let mut subscribers = vec![listen::connect(config, &topology.nodes[0]).await?];
+        listen::notices(&subscribers[0], &channel, &listener, &mut tasks).await?;
+        for primary in topology.nodes.iter().filter(|_| store.tracking) {
             let node = listen::connect(config, primary).await?;
-            if store.tracking {
-                listen::track(&node, primary, prefix, &listener, &mut tasks).await?;
-            }
+            listen::track(&node, primary, prefix, &listener, &mut tasks).await?;
             subscribers.push(node);
         }
-        listen::notices(&subscribers[0], &channel, &listener, &mut tasks).await?;
         let subscribers: Arc<[Node]> = subscribers.into();
         tasks.spawn(report_end(topology.clone(), subscribers.clone(), guide, listener.clone()));
         let probes = topology.key_on_each(prefix, PROBE);
@@ -212,9 +210,7 @@ impl Session for RedisSession {
 
     fn ping(&self) -> Answered<'_, Pong> {
         Box::pin(async move {
-            let alive = try_join_all(
-                self.subscribers.iter().map(|node| node.call(Command::new("PING", []))),
-            );
+            let alive = try_join_all(self.subscribers.iter().map(listen::confirm));
             let time = self.topology.nodes[0].call(Command::new("TIME", []));
             let (written, alive, time, history) =
                 tokio::join!(self.probe(), alive, time, self.history());
