@@ -8,13 +8,11 @@ use tokio::time::Instant;
 
 use super::{Read, Wanted};
 use crate::entry::Nothing;
+use crate::family::Site;
 use crate::local::{Directory, Flight, Outcome};
 
 /// How many loads of one key may run after each failure. After the last, all of them.
 const WAVES: [usize; 4] = [1, 1, 2, 16];
-
-/// The lane of background reloads, which no caller takes.
-const RELOAD_LANE: usize = usize::MAX;
 
 /// A batch waits for overlapping flights this often, and then leads whatever is left.
 const BATCH_ROUNDS: usize = 3;
@@ -90,21 +88,8 @@ impl Read {
         follows
     }
 
-    /// False if this key is being reloaded already.
-    pub(super) fn board_reload(&mut self) -> bool {
-        let now = Instant::now();
-        let deadline = self.deadline_before_load(now);
-        let (mut directory, wanted) = (self.core.local.lock(), &mut self.wanted[0]);
-        wanted.lane = RELOAD_LANE;
-        let is_first = directory.flight(self.site, &wanted.packed, RELOAD_LANE, now).is_none();
-        if is_first {
-            wanted.lead(&mut directory, self.site, deadline);
-        }
-        is_first
-    }
-
     /// Leaves a leader the time to give up on another instance and start its own load.
-    fn deadline_before_load(&self, now: Instant) -> Instant {
+    pub(super) fn deadline_before_load(&self, now: Instant) -> Instant {
         now + self.rules.max_wait + 2 * self.core.invalidator.link.timeout
     }
 
@@ -125,10 +110,10 @@ impl Read {
 
 impl Wanted {
     /// The flight exists before L2 is read, so that no invalidation can slip between the two.
-    fn lead(
+    pub(super) fn lead(
         &mut self,
         directory: &mut Directory,
-        site: &'static crate::family::Site,
+        site: &'static Site,
         deadline: Instant,
     ) {
         let flight = directory.lead(site, &self.packed, &self.name, self.lane, deadline);

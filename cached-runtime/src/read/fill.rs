@@ -43,8 +43,7 @@ impl Read {
                 .for_each(|(wanted, loaded)| wanted.value = Some(loaded.value));
         };
         let learnt = frame.take_learnt();
-        let has_token =
-            self.wanted.iter().any(|wanted| wanted.token.is_some() && wanted.value.is_none());
+        let has_token = self.wanted.iter().any(Wanted::may_fill);
         if let Some(learnt) = learnt.as_ref().filter(|learnt| has_token && !learnt.is_empty()) {
             Box::pin(self.prove(learnt, began)).await;
         }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::core::FamilyState;
-use super::{Core, Read};
+use super::{Core, Read, Wanted};
 use crate::entry::{MAX_DEPENDENCIES, Token};
 use crate::key::{Key, Name};
 use crate::local::{Detour, Flight};
@@ -54,8 +54,7 @@ pub(crate) struct Frame {
 
 impl Frame {
     pub(super) fn new(read: &Read) -> Arc<Self> {
-        let has_token =
-            read.wanted.iter().any(|wanted| wanted.token.is_some() && wanted.flight.is_some());
+        let has_token = read.wanted.iter().any(Wanted::may_fill);
         Arc::new(Self {
             core: read.core.clone(),
             family: read.family.clone(),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::lease::Seen;
-use super::{Purpose, Read};
+use super::{Purpose, Read, Wanted};
 use crate::entry::{Body, MAGIC, Nothing};
 use crate::local::{Answer, Outcome};
 use crate::store::{Op, Reply, Unavailable};
@@ -111,7 +111,7 @@ impl Read {
     /// After a failed load, looks for a stale value. What an earlier read showed may have been
     /// invalidated since, so it reads again.
     pub async fn fall_back(&mut self) {
-        if self.wanted.iter().any(|wanted| wanted.token.is_some() && wanted.flight.is_some()) {
+        if self.wanted.iter().any(Wanted::may_fill) {
             let _ = self.look(self.rules.stale_if_error).await;
         }
     }

@@ -89,8 +89,7 @@ impl Read {
     }
 
     pub(super) async fn mark_known_names(&mut self) {
-        let filling =
-            self.wanted.iter().filter(|wanted| wanted.token.is_some() && wanted.flight.is_some());
+        let filling = self.wanted.iter().filter(|wanted| wanted.may_fill());
         let names =
             filling.flat_map(|wanted| wanted.declared.iter().chain(&wanted.likely)).cloned();
         let markers = self.mark(names.collect()).await;

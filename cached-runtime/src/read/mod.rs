@@ -18,6 +18,7 @@ mod held;
 mod lease;
 mod look;
 mod markers;
+mod reload;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,6 +94,11 @@ impl Wanted {
             likely: Vec::new(),
             value: None,
         }
+    }
+
+    /// Whether this call leads the key, and can store its value in L2.
+    fn may_fill(&self) -> bool {
+        self.flight.is_some() && self.token.is_some()
     }
 }
 
@@ -177,13 +183,8 @@ impl Read {
             // Without L2 the load simply goes ahead.
             let _ = self.consult_l2().await;
         }
-        if self.purpose == Purpose::Reload
-            && self.wanted.iter().all(|wanted| wanted.lease.is_none())
-        {
-            self.wanted
-                .drain(..)
-                .flat_map(|wanted| wanted.flight)
-                .for_each(|f| self.core.local.lock().land(&f, None));
+        if self.purpose == Purpose::Reload {
+            self.leave_unless_leased();
         }
         if self.must_load() && self.purpose != Purpose::Bypass {
             self.prepare_to_load().await;
@@ -221,11 +222,7 @@ impl Read {
                 Err(_) => return self.shed(),
             }
         }
-        if self
-            .wanted
-            .iter()
-            .any(|w| w.token.is_some() && !(w.declared.is_empty() && w.likely.is_empty()))
-        {
+        if self.wanted.iter().any(|w| w.may_fill() && w.declared.len() + w.likely.len() > 0) {
             Box::pin(self.mark_known_names()).await;
         }
         let now = Instant::now();
@@ -256,21 +253,6 @@ impl Read {
         self.loading_since
             .take()
             .inspect(|since| self.counters().load_latency.record(since.elapsed()))
-    }
-
-    /// After a stale answer, becomes the read that reloads it, if that may start now.
-    pub fn into_reload(mut self: Box<Self>) -> Option<(Box<Self>, OwnedSemaphorePermit)> {
-        let turn =
-            self.wants_reload.then(|| self.core.reloads.clone().try_acquire_owned().ok())??;
-        (self.purpose, self.parent) = (Purpose::Reload, None);
-        let Wanted { name, packed, seal, declared, .. } = self.wanted.pop()?;
-        self.wanted.push(Wanted::new(name, packed, seal, declared));
-        self.board_reload().then_some((self, turn))
-    }
-
-    /// No caller can cancel a reload, so one that hangs has to end by itself.
-    pub fn reload_patience(&self) -> Duration {
-        self.rules.max_wait.max(self.rules.stale_while_revalidate)
     }
 
     fn counters(&self) -> &Counters {
