@@ -40,7 +40,7 @@ pub(crate) enum Group {
     Tuple,
 }
 
-pub(crate) trait Sink {
+pub(crate) trait Sink: Sized {
     /// Whether types with two forms, such as a UUID, should take the one made for people.
     const READABLE: bool = false;
     /// Whether it wants to know a `Set` from a `List`.
@@ -52,6 +52,11 @@ pub(crate) trait Sink {
     fn open(&mut self, group: Group) -> Self::Frame;
     fn end_item(&mut self, frame: &mut Self::Frame);
     fn close(&mut self, frame: Self::Frame);
+
+    /// A whole set or map, for a sink that has to see all its items at once.
+    fn unordered(&mut self, group: Group, items: impl Iterator<Item: Serialize>) -> Walked {
+        Walker(self).collect(group, items)
+    }
 }
 
 /// The value's own `Serialize` impl failed.
@@ -98,6 +103,12 @@ impl<'s, S: Sink> Walker<'s, S> {
     #[inline(always)]
     fn group(self, group: Group) -> Items<'s, S> {
         Items { frame: self.0.open(group), pair: None, sink: self.0 }
+    }
+
+    fn collect(self, group: Group, mut values: impl Iterator<Item: Serialize>) -> Walked {
+        let mut items = self.group(group);
+        values.try_for_each(|value| items.item(&value))?;
+        items.finish()
     }
 
     #[inline(always)]
@@ -209,10 +220,17 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, values: I) -> Walked {
         // serde has no word for a set, so the collection's name has to tell.
         let outer_type = || type_name::<I>().split('<').next().unwrap_or_default();
-        let is_set = S::SORTS && outer_type().ends_with("HashSet");
-        let mut items = self.group(if is_set { Group::Set } else { Group::List });
-        values.into_iter().try_for_each(|value| items.item(&value))?;
-        items.finish()
+        if S::SORTS && outer_type().ends_with("HashSet") {
+            return self.0.unordered(Group::Set, values.into_iter());
+        }
+        self.collect(Group::List, values.into_iter())
+    }
+
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        pairs: I,
+    ) -> Walked {
+        self.0.unordered(Group::Map, pairs.into_iter())
     }
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Walked {

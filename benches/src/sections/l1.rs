@@ -45,6 +45,8 @@ pub fn fill<K: Key, V: Value>(peer: Arc<impl Peer<K, V>>) -> Result<Filled> {
         Ok(())
     };
     lasting(crowd(64, 0..KEYS.into(), &peer, read))?;
+    // cachekit unlocks in the background, which would pass for a read in the next sample.
+    std::thread::sleep(Duration::from_millis(50));
     let (keys, name) = (keys::<K>(), type_name_of_val(&*peer));
     Ok(Box::new(move |redis, orders| {
         let before = (database::loads(), redis.keys_read()?);

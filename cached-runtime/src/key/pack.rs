@@ -10,7 +10,7 @@ use serde::Serialize;
 use smallvec::SmallVec;
 
 use super::{PartVisitor, Parts};
-use crate::walk::{Atom, Group, Sink, Walked, name_hash, walk};
+use crate::walk::{Atom, Group, Sink, Unserializable, Walked, name_hash, walk};
 
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
 const LONGEST_TEXT: usize = 4_096;
@@ -72,8 +72,8 @@ impl<P> Hash for Unpacked<'_, P> {
 
 #[inline(always)]
 fn pack<O: Out>(parts: &impl Parts, out: O) -> Option<O> {
-    let mut packer = Packer { out, unsorted: Vec::new() };
-    parts.visit(&mut packer).ok().map(|()| packer.out)
+    let mut packer = Packer(out);
+    parts.visit(&mut packer).ok().map(|()| packer.0)
 }
 
 /// Where packed bytes go.
@@ -134,60 +134,26 @@ impl Out for Rest<'_> {
     }
 }
 
-struct Packer<O> {
-    out: O,
-    /// The items of each open map or set, held back to be sorted. The last is being written.
-    unsorted: Vec<Vec<Bytes>>,
-}
-
-impl<O: Out> Out for Packer<O> {
-    #[inline(always)]
-    fn bytes(&mut self, bytes: &[u8]) {
-        match self.held_item() {
-            Some(item) => item.bytes(bytes),
-            None => self.out.bytes(bytes),
-        }
-    }
-
-    #[inline(always)]
-    fn word(&mut self, word: u64) {
-        match self.held_item() {
-            Some(item) => item.word(word),
-            None => self.out.word(word),
-        }
-    }
-
-    #[inline(always)]
-    fn tag(&mut self, tag: &[u8]) {
-        match self.held_item() {
-            Some(item) => item.tag(tag),
-            None => self.out.tag(tag),
-        }
-    }
-}
+/// It has no state of its own, so that a hit keeps it in registers.
+struct Packer<O>(O);
 
 impl<O: Out> Packer<O> {
     #[inline(always)]
-    fn held_item(&mut self) -> Option<&mut Bytes> {
-        self.unsorted.last_mut()?.last_mut()
-    }
-
-    #[inline(always)]
     fn put<const N: usize>(&mut self, tag: u8, words: [u64; N]) {
-        self.tag(&[tag]);
+        self.0.tag(&[tag]);
         for word in words {
-            self.word(word);
+            self.0.word(word);
         }
     }
 
     #[inline(always)]
     fn put_bytes(&mut self, tag: u8, bytes: &[u8]) {
         let [low, high] = (bytes.len().min(LONGEST_TEXT + 1) as u16).to_le_bytes();
-        self.tag(&[tag, low, high]);
+        self.0.tag(&[tag, low, high]);
         if bytes.len() > LONGEST_TEXT {
-            self.bytes(blake3::hash(bytes).as_bytes());
+            self.0.bytes(blake3::hash(bytes).as_bytes());
         } else {
-            self.bytes(bytes);
+            self.0.bytes(bytes);
         }
     }
 }
@@ -201,8 +167,7 @@ impl<O: Out> PartVisitor for Packer<O> {
 
 impl<O: Out> Sink for Packer<O> {
     const SORTS: bool = true;
-    /// Whether the group is unordered.
-    type Frame = bool;
+    type Frame = ();
 
     #[inline(always)]
     fn atom(&mut self, atom: Atom<'_>) {
@@ -225,33 +190,26 @@ impl<O: Out> Sink for Packer<O> {
     }
 
     #[inline(always)]
-    fn open(&mut self, group: Group) -> bool {
+    fn open(&mut self, group: Group) {
         self.put(if group == Group::Map { 13 } else { 14 }, []);
-        let is_unordered = matches!(group, Group::Set | Group::Map);
-        if is_unordered {
-            self.unsorted.push(vec![Bytes::new()]);
-        }
-        is_unordered
     }
 
     #[inline(always)]
-    fn end_item(&mut self, is_unordered: &mut bool) {
-        if *is_unordered {
-            self.unsorted.last_mut().into_iter().for_each(|items| items.push(Bytes::new()));
-        }
-    }
+    fn end_item(&mut self, (): &mut ()) {}
 
     #[inline(always)]
-    fn close(&mut self, is_unordered: bool) {
-        if is_unordered {
-            let mut items = self.unsorted.pop().unwrap_or_default();
-            items.sort_unstable();
-            for item in items {
-                self.put(16, [item.len() as u64]);
-                self.bytes(&item);
-            }
-        }
+    fn close(&mut self, (): ()) {
         self.put(15, []);
+    }
+
+    fn unordered(&mut self, group: Group, items: impl Iterator<Item: Serialize>) -> Walked {
+        let items: Option<Vec<Bytes>> = items.map(|item| pack(&(item, ()), Bytes::new())).collect();
+        let mut items = items.ok_or(Unserializable)?;
+        items.sort_unstable();
+        self.open(group);
+        items.iter().for_each(|item| self.put_bytes(16, item));
+        self.close(());
+        Ok(())
     }
 }
 

@@ -146,6 +146,7 @@ proptest! {
         let entry = body.write(Token::new(), 7);
         for bytes in [damage(&entry, &edits, cut), [&entry[..33], &noise].concat().into(), noise.clone().into()] {
             Body::read(&bytes, None);
+            prop_assert_eq!(Body::read(&bytes, Some(7)).is_some(), bytes.get(32..) == entry.get(32..));
             let read = Body::read(&bytes, Some(7)).and_then(|body| value_type.decode(&body.payload));
             prop_assert!(read.is_some() || bytes != entry);
             prop_assert!(read.is_none_or(|(read, _)| read.downcast_ref() == Some(&value)));

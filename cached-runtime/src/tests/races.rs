@@ -287,7 +287,7 @@ on_both_stores! {
         let _deaf = a.hold_notices();
         let (_inner, _query) = a.start_slow(Kind::Plain).await;
         writer.write().await;
-        assert_eq!(a.read(Kind::Nested).await, 1);
+        assert_eq!((a.read(Kind::Nested).await, a.count(|f| f.waits)), (1, 0));
     }
 
     async fn claiming_an_outdated_entry_does_not_revive_it(store) {
