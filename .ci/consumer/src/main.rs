@@ -1,6 +1,6 @@
 //! A user's crate that depends on `cached-runtime` alone, besides a runtime to run it on.
 
-use cached_runtime::{Cache, cache_evict, key, two_level_cached};
+use cached_runtime::{cache_evict, key, two_level_cached, Cache};
 
 #[two_level_cached(key = "pms:product:<id>", l1_ttl = "5s", l2_ttl = "30m", null_ttl = "60s")]
 async fn product(id: u64) -> Result<Option<String>, std::io::Error> {
