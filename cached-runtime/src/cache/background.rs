@@ -53,7 +53,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.0.supervisor.disconnect();
         // No notice can arrive now. An empty L1 also makes the next call restart the tasks.
-        self.0.core.local.lock().forget_prefixes(&Targets::everything().prefixes);
+        self.0.core.local.lock().clear();
         self.0.running.store(false, Ordering::Release);
     }
 }

@@ -21,7 +21,8 @@ use crate::entry::Value;
 use crate::family::Site;
 use crate::key::{Name, Packed};
 
-/// What the index, this directory and mini-moka spend on one entry, as measured on 64-bit Linux.
+/// An estimate of what the index, this directory and mini-moka spend on one entry. The
+/// benchmark's memory section checks it against resident memory.
 const ENTRY_OVERHEAD: usize = 560;
 const DEPENDENCY_OVERHEAD: usize = 96;
 
@@ -270,10 +271,14 @@ impl Directory {
             .for_each(|id| self.remove(id));
     }
 
+    pub fn clear(&mut self) {
+        self.forget_prefixes(&["".into()]);
+    }
+
     pub fn set_keeps_entries(&mut self, keeps: bool) {
         self.keeps_entries = keeps;
         if !keeps {
-            self.forget_prefixes(&["".into()]);
+            self.clear();
         }
     }
 

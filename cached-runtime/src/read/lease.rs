@@ -34,13 +34,17 @@ pub(super) enum Seen {
 }
 
 impl Seen {
-    pub fn holder(&self, now: u64) -> Option<u32> {
+    fn header(&self) -> Option<Header> {
         let Self::Ours(head) = self else { return None };
+        Header::read(head)
+    }
+
+    pub fn holder(&self, now: u64) -> Option<u32> {
         // A deadline further off than any lease is damage, or the work of a clock that has jumped.
         let is_live = |header: &Header| {
             (1..=2 * millis(LEASE)).contains(&header.leased_until.saturating_sub(now))
         };
-        Header::read(head).filter(is_live).map(|header| header.holder)
+        self.header().filter(is_live).map(|header| header.holder)
     }
 }
 
@@ -56,7 +60,7 @@ impl Wanted {
     }
 
     fn claim(&self, leased_until: u64) -> (Header, Op) {
-        let kept = if let Seen::Ours(head) = &self.seen { Header::read(head) } else { None };
+        let kept = self.seen.header();
         let token = kept.map_or_else(Token::new, |header| header.token);
         let header = Header { token, holder: fastrand::u32(1..), leased_until };
         let (key, value, ttl) =
@@ -144,8 +148,7 @@ impl Read {
             let (now, mut replies) = (self.now()?, replies.into_iter());
             held.retain(|at| {
                 let wanted = &mut self.wanted[*at];
-                let before =
-                    if let Seen::Ours(head) = &wanted.seen { Header::read(head) } else { None };
+                let before = wanted.seen.header();
                 wanted.note(&replies.next().unwrap_or(Reply::Absent));
                 wanted
                     .seen
