@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cached_runtime::{Breaker, Cache, CacheBuilder, Invalidation, L2State, Mode, two_level_cached};
 use futures_util::future::join_all;
-use test_servers::{Cluster, Redis, Sentinel, free_port};
+use test_servers::{Cluster, Port, Redis, Sentinel};
 
 use crate::outages::{breaker, delivered};
 use crate::world::{Db, Row, eventually, ms, patient, spawn_on};
@@ -167,7 +167,7 @@ async fn sentinel_with_a_failover_that_loses_a_delete() {
 
 #[tokio::test]
 async fn tls() {
-    let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
+    let (directory, port) = (tempfile::tempdir().unwrap(), Port::reserve());
     let [own, other] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
     let file = |name: &str, pem: String| {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use cached_runtime::{Cache, Mode, two_level_cached};
 use futures_util::future::join_all;
-use test_servers::free_port;
+use test_servers::Port;
 
 use crate::world::{Db, DbError, Row, ms, secs, spawn_on, timed};
 
@@ -85,14 +85,9 @@ on_both_stores! {
 
 #[tokio::test]
 async fn limits_hold_with_redis_away_and_with_the_cache_off() {
-    assert_limits_hold(
-        &Cache::builder()
-            .redis(format!("redis://127.0.0.1:{}", free_port()))
-            .build()
-            .await
-            .unwrap(),
-    )
-    .await;
+    let unused = Port::reserve();
+    let away = Cache::builder().redis(format!("redis://127.0.0.1:{unused}")).build().await.unwrap();
+    assert_limits_hold(&away).await;
     let off = Cache::builder().build().await.unwrap();
     off.set_mode(Mode::Off);
     assert_limits_hold(&off).await;

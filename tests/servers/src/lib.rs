@@ -4,9 +4,11 @@
 //! The server is the program in `REDIS_SERVER`, or else `redis-server` from `PATH`.
 
 mod groups;
+mod port;
 mod proxy;
 mod redis;
 
 pub use groups::{Cluster, Sentinel};
+pub use port::Port;
 pub use proxy::{Proxy, Traffic};
-pub use redis::{Redis, free_port, wait_until};
+pub use redis::{Redis, wait_until};

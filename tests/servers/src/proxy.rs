@@ -33,7 +33,8 @@ pub struct Proxy {
 impl Proxy {
     pub fn to(server: &Redis) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
-        let (port, target) = (listener.local_addr().expect("an address").port(), server.port);
+        let (port, target) =
+            (listener.local_addr().expect("an address").port(), server.port.number);
         let connections = Connections::default();
         let all = Arc::downgrade(&connections);
         thread::spawn(move || {

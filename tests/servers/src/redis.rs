@@ -1,19 +1,13 @@
 //! One server, and a minimal blocking client for it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-/// A port that was free a moment ago. It is below the range of outgoing connections, so that
-/// none takes it while a server restarts, and low enough for a Cluster's bus at 10,000 more.
-pub fn free_port() -> u16 {
-    let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..20_000));
-    ports.find(|port| is_free(*port) && is_free(port + 10_000)).expect("the ports never end")
-}
+use crate::Port;
 
 /// Blocks until `holds`, and panics after a minute.
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -25,7 +19,7 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub struct Redis {
-    pub port: u16,
+    pub port: Port,
     config: Vec<String>,
     is_sentinel: bool,
     directory: TempDir,
@@ -42,13 +36,14 @@ impl Redis {
         let is_sentinel = config.iter().any(|line| line.starts_with("sentinel "));
         let config = config.iter().map(ToString::to_string).collect();
         let directory = tempfile::tempdir().expect("a temporary directory");
-        let mut redis = Self { port: free_port(), config, is_sentinel, directory, process: None };
-        // Another test may have taken the port meanwhile.
+        let mut redis =
+            Self { port: Port::reserve(), config, is_sentinel, directory, process: None };
+        // Another program may have taken the port meanwhile.
         for _ in 0..5 {
             if redis.launch() {
                 return redis;
             }
-            redis.port = free_port();
+            redis.port = Port::reserve();
         }
         panic!("the Redis server does not start: {}", redis.log());
     }
@@ -112,7 +107,7 @@ impl Redis {
     }
 
     fn launch(&mut self) -> bool {
-        let (directory, port) = (self.directory.path(), self.port);
+        let (directory, port) = (self.directory.path(), &self.port);
         let storage = if self.is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0" };
         let config =
             format!("port {port}\nbind 127.0.0.1\n{storage}\n{}\n", self.config.join("\n"));
@@ -145,7 +140,7 @@ impl Redis {
         for arg in args.iter().map(AsRef::as_ref) {
             request.extend([format!("${}\r\n", arg.len()).as_bytes(), arg, b"\r\n"].concat());
         }
-        let mut stream = TcpStream::connect(("127.0.0.1", self.port))?;
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port.number))?;
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
         stream.write_all(&request)?;
         read_reply(&mut BufReader::new(stream))
