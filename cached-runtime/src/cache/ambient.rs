@@ -1,10 +1,14 @@
 //! The cache that functions use when they name none.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, OnceLock};
 
 use super::Cache;
 
 static INSTALLED: OnceLock<Cache> = OnceLock::new();
+
+/// Spares a program that has no scopes the look at the task-local, a tenth of a hit.
+static HAS_SCOPES: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {
     static SCOPED: Cache;
@@ -26,7 +30,10 @@ impl Cache {
 
     /// Makes this the ambient cache while `future` runs. Tasks that it spawns do not inherit it.
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        SCOPED.scope(self.clone(), future)
+        if !HAS_SCOPES.load(Ordering::Relaxed) {
+HAS_SCOPES.store(true, Ordering::Relaxed);
+}
+SCOPED.scope(self.clone(), future)
     }
 
     /// The ambient cache: that of the innermost [`scope`](Self::scope), or else the installed one.
@@ -54,8 +61,12 @@ pub(crate) fn with_ambient<T>(
     named: Option<&Cache>,
     using: impl Fn(&Cache) -> Option<T>,
 ) -> Option<T> {
+    #[inline(never)]
+    fn with_scoped<T>(using: impl Fn(&Cache) -> Option<T>) -> Option<T> {
+        SCOPED.try_with(&using).unwrap_or_else(|_| using(INSTALLED.get()?))
+    }
     match named {
-        Some(cache) => using(cache),
-        None => SCOPED.try_with(&using).unwrap_or_else(|_| using(INSTALLED.get()?)),
+        None if HAS_SCOPES.load(Ordering::Relaxed) => with_scoped(using),
+        _ => using(named.or_else(|| INSTALLED.get())?),
     }
 }

@@ -69,7 +69,8 @@ impl Index {
     }
 
     /// A remembered "nothing" goes to `nothing`, so that a value is cloned straight into its place.
-    #[inline(always)]
+    /// With one copy of this, all that it calls has one caller, and is inlined.
+    #[inline(never)]
     pub fn hit<V: Cacheable>(
         &self,
         site: &Site,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use papaya::{Equivalent, ResizeMode};
-use seize::Collector;
+use seize::{Collector, Guard};
 use tokio::time::Instant;
 
 use super::Id;
@@ -100,7 +100,7 @@ impl<V: Cacheable> Table<V> {
     ) -> Option<R> {
         let guard = self.slots.guard();
         let slot = self.slots.get(key, &guard).filter(|slot| slot.is_live())?;
-        self.counters.count_l1_hit(slot.is_null);
+        self.counters.fast_hits.count(guard.thread_id(), slot.is_null);
         read(slot.id, &slot.value)
     }
 }

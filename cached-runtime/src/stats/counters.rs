@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crossbeam_utils::CachePadded;
 use serde::Serialize;
-use thread_local::ThreadLocal;
+
+use super::hits::Hits;
 
 #[derive(Default)]
 pub(crate) struct Count(AtomicU64);
@@ -20,13 +20,6 @@ impl Count {
         self.0.fetch_sub(amount, Relaxed);
     }
 
-    /// Adds one without a locked instruction, for a count that only one thread writes.
-    #[inline]
-    fn bump_own(&self) {
-        self.0.store(self.get() + 1, Relaxed);
-    }
-
-    #[inline]
     fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -77,18 +70,11 @@ impl Latency {
     }
 }
 
-#[derive(Default)]
-struct ThreadHits {
-    all: Count,
-    null: Count,
-}
-
 macro_rules! figures {
     (counts { $($(#[$count_doc:meta])* $count:ident,)* } levels { $($(#[$level_doc:meta])* $level:ident,)* }) => {
         #[derive(Default)]
         pub(crate) struct Counters {
-            /// Hits on the fast path, counted where no other thread writes.
-            thread_hits: ThreadLocal<CachePadded<ThreadHits>>,
+            pub fast_hits: Hits,
             $(pub $count: Count,)*
             $(pub $level: Count,)*
             pub load_latency: Timer,
@@ -118,10 +104,9 @@ macro_rules! figures {
                     load_latency: self.load_latency.snapshot(),
                     l2_latency: self.l2_latency.snapshot(),
                 };
-                for hits in &self.thread_hits {
-                    stats.l1_hits += hits.all.get();
-                    stats.null_hits += hits.null.get();
-                }
+                let nulls = self.fast_hits.total(true);
+                stats.l1_hits += self.fast_hits.total(false) + nulls;
+                stats.null_hits += nulls;
                 stats
             }
         }
@@ -174,21 +159,5 @@ figures! {
         entries,
         /// Their estimated size, bookkeeping included.
         bytes,
-    }
-}
-
-impl Counters {
-    #[cold]
-    fn first_hit_on_this_thread(&self) -> &CachePadded<ThreadHits> {
-        self.thread_hits.get_or_default()
-    }
-
-    #[inline(always)]
-    pub fn count_l1_hit(&self, is_null: bool) {
-        let hits = self.thread_hits.get().unwrap_or_else(|| self.first_hit_on_this_thread());
-        hits.all.bump_own();
-        if is_null {
-            hits.null.bump_own();
-        }
     }
 }

@@ -3,6 +3,7 @@
 mod counters;
 #[cfg(feature = "metrics")]
 mod export;
+mod hits;
 mod report;
 mod throttle;
 
