@@ -15,7 +15,7 @@ use crate::walk::{Atom, Group, Sink, Unserializable, Walked, name_hash, walk};
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
 const LONGEST_TEXT: usize = 4_096;
 
-/// Four integers, two UUIDs or a string of 37 bytes fit inline.
+/// Four integers, two UUIDs or a string of 36 bytes fit inline.
 type Bytes = SmallVec<[u8; 40]>;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -120,7 +120,7 @@ impl Out for FoldHasher<'static> {
 
     #[inline(always)]
     fn tag(&mut self, tag: &[u8]) {
-        self.write_u32(tag.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)));
+        self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
     }
 }
 
@@ -148,8 +148,9 @@ impl<O: Out> Packer<O> {
 
     #[inline(always)]
     fn put_bytes(&mut self, tag: u8, bytes: &[u8]) {
-        let [low, high] = (bytes.len().min(LONGEST_TEXT + 1) as u16).to_le_bytes();
-        self.0.tag(&[tag, low, high]);
+        // One word, which a hit compares in a register.
+        let len = bytes.len().min(LONGEST_TEXT + 1) as u32;
+        self.0.tag(&(len << 8 | u32::from(tag)).to_le_bytes());
         if bytes.len() > LONGEST_TEXT {
             self.0.bytes(blake3::hash(bytes).as_bytes());
         } else {
