@@ -9,7 +9,6 @@ use tokio::time::Instant;
 const COARSE_LAG: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
-
 pub(crate) struct Deadline {
     /// Until the coarse clock shows this, the deadline is surely ahead.
     pub surely_ahead: u64,
@@ -17,13 +16,15 @@ pub(crate) struct Deadline {
 }
 
 impl Deadline {
-    pub fn after(ttl: Duration) -> Self {
-        let coarse = coarsetime::Instant::now_without_cache_update();
+    /// After `ttl`, but not past `limit`. `None` if that leaves no time.
+    pub fn after(ttl: Duration, limit: Instant) -> Option<Self> {
+        let (coarse, now) = (coarsetime::Instant::now_without_cache_update(), Instant::now());
+        let ttl = Some(ttl.min(limit - now)).filter(|ttl| !ttl.is_zero())?;
         let surely_ahead = match ttl.checked_sub(COARSE_LAG) {
             Some(safe) if !clock_can_pause() => coarse.saturating_add(safe.into()).as_ticks(),
             _ => 0,
         };
-        Self { surely_ahead, expires: Instant::now() + ttl }
+        Some(Self { surely_ahead, expires: now + ttl })
     }
 
     /// Takes the fields apart, so that a hit need not load the second.

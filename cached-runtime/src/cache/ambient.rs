@@ -31,9 +31,9 @@ impl Cache {
     /// Makes this the ambient cache while `future` runs. Tasks that it spawns do not inherit it.
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         if !HAS_SCOPES.load(Ordering::Relaxed) {
-HAS_SCOPES.store(true, Ordering::Relaxed);
-}
-SCOPED.scope(self.clone(), future)
+            HAS_SCOPES.store(true, Ordering::Relaxed);
+        }
+        SCOPED.scope(self.clone(), future)
     }
 
     /// The ambient cache: that of the innermost [`scope`](Self::scope), or else the installed one.

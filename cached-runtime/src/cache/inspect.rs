@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use serde::{Deserialize, Serialize};
 
 use super::Cache;
@@ -91,20 +93,20 @@ impl Cache {
 }
 
 async fn l2_state(line: &Line, key: Key) -> Option<L2State> {
-    let entry = match line.run([Op::Get(key.0)].into()).await.ok()?.pop()? {
+    let entry = match line.run([Op::Get(key.0)].into(), Instant::now()).await.ok()?.pop()? {
         Reply::Found(entry) if entry.starts_with(&MAGIC) => entry,
         Reply::Found(_) => return Some(L2State::Foreign),
         Reply::Absent => return Some(L2State::Absent),
         _ => return None,
     };
     let Some(body) = Body::read(&entry, None) else { return Some(L2State::NoValue) };
-    let markers = line
-        .run(body.dependencies.iter().map(|(name, _)| Op::Get(marker_of(name))).collect())
-        .await
-        .ok()?;
+    let reads = body.dependencies.iter().map(|(name, _)| Op::Get(marker_of(name))).collect();
+    let markers = line.run(reads, Instant::now()).await.ok()?;
     let holds = |(reply, (_, token)): (&Reply, &(_, Token))| matches!(reply, Reply::Found(m) if Token::read(m) == Some(*token));
     Some(L2State::Entry {
-        fresh_for: Duration::from_millis(body.fresh_until.saturating_sub(line.now())),
+        fresh_for: Duration::from_millis(
+            body.fresh_until.saturating_sub(line.clock_at(Instant::now())),
+        ),
         bytes: entry.len(),
         is_null: body.is_null,
         is_outdated: !markers.iter().zip(&body.dependencies).all(holds),

@@ -10,7 +10,7 @@ use super::{Storable, Value};
 pub(super) struct Format {
     /// As stored in the entry. 0 and 1 are the two kinds of "nothing".
     pub id: u8,
-    pub encode: fn(&dyn Any) -> Option<Vec<u8>>,
+    pub encode: fn(&dyn Any, &mut Vec<u8>) -> Option<()>,
     pub decode: fn(&[u8]) -> Option<Value>,
 }
 
@@ -40,7 +40,7 @@ impl Codec {
         let formats = const {
             &[Format {
                 id: 4,
-                encode: |value| serde_json::to_vec(value.downcast_ref::<T>()?).ok(),
+                encode: |value, out| serde_json::to_writer(out, value.downcast_ref::<T>()?).ok(),
                 decode: |bytes| Some(Arc::new(serde_json::from_slice::<T>(bytes).ok()?)),
             }]
         };
@@ -59,8 +59,10 @@ mod compact {
         standard().with_limit::<{ 64 << 20 }>()
     }
 
-    pub fn encode<T: Storable>(value: &dyn Any) -> Option<Vec<u8>> {
-        bincode::serde::encode_to_vec(value.downcast_ref::<T>()?, config()).ok()
+    pub fn encode<T: Storable>(value: &dyn Any, out: &mut Vec<u8>) -> Option<()> {
+        bincode::serde::encode_into_std_write(value.downcast_ref::<T>()?, out, config())
+            .ok()
+            .map(drop)
     }
 
     pub fn decode<T: Storable>(bytes: &[u8]) -> Option<Value> {
@@ -74,11 +76,9 @@ mod compact {
 mod named {
     use super::{Any, Arc, Storable, Value};
 
-    pub fn encode<T: Storable>(value: &dyn Any) -> Option<Vec<u8>> {
-        let mut out =
-            rmp_serde::Serializer::new(Vec::new()).with_struct_map().with_human_readable();
-        value.downcast_ref::<T>()?.serialize(&mut out).ok()?;
-        Some(out.into_inner())
+    pub fn encode<T: Storable>(value: &dyn Any, out: &mut Vec<u8>) -> Option<()> {
+        let mut out = rmp_serde::Serializer::new(out).with_struct_map().with_human_readable();
+        value.downcast_ref::<T>()?.serialize(&mut out).ok()
     }
 
     pub fn decode<T: Storable>(bytes: &[u8]) -> Option<Value> {

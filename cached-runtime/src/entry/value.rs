@@ -131,7 +131,8 @@ impl ValueType {
     }
 
     /// Encodes `value` in the first format from which it comes back unchanged.
-    pub(crate) fn encode(&self, value: &dyn Any, digest: u64) -> Result<Payload, Unstorable> {
+    pub(crate) fn encode(&self, value: &dyn Any, summary: Summary) -> Result<Payload, Unstorable> {
+        let digest = summary.digest;
         if let Some(nothing) = value.downcast_ref::<Nothing>() {
             return Ok(Payload {
                 format: *nothing as u8,
@@ -142,7 +143,8 @@ impl ValueType {
         }
         let codec = self.codec.ok_or(Unstorable::Lossy)?;
         for format in codec.formats {
-            let Some(bytes) = (format.encode)(value) else { continue };
+            let mut bytes = Vec::with_capacity(summary.bytes.min(MAX_PAYLOAD));
+            let Some(()) = (format.encode)(value, &mut bytes) else { continue };
             if bytes.len() > MAX_PAYLOAD {
                 return Err(Unstorable::TooLarge);
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::journal::Kind;
 use super::{Invalidator, marker_of};
@@ -21,15 +21,26 @@ impl Invalidator {
         loop {
             let (names, end) = self.journal.lock().lane(kind).next_batch(BATCH);
             match kind {
-                _ if names.is_empty() => self.work[kind as usize].notified().await,
+                _ if names.is_empty() => {
+                    self.work[kind as usize].notified().await;
+                    continue;
+                }
                 Kind::Keys => self.deliver_keys(&line, &names).await,
                 Kind::Prefixes => self.deliver_prefixes(&line, &names).await,
             }
-            if !names.is_empty() {
-                self.journal.lock().lane(kind).confirm(end);
-                self.progress[kind as usize].send_replace(());
-            }
+            self.note_progress(kind, end);
         }
+    }
+
+    /// Confirms the lane up to `end`, and lets its other waiters wait on.
+    fn note_progress(&self, kind: Kind, end: u64) {
+        let mut journal = self.journal.lock();
+        let lane = journal.lane(kind);
+        lane.confirm(end);
+        lane.waiters.progressed = Some(Instant::now());
+        let woken = lane.waiters.up_to(end);
+        drop(journal);
+        drop(woken);
     }
 
     async fn deliver_keys(&self, line: &Line, keys: &[Name]) {
@@ -45,10 +56,10 @@ impl Invalidator {
             while let Some(from) = cursor {
                 let mut page = insist(line, || line.session.scan(stem, suffix, from)).await;
                 page.keys.retain(|key| prefixes.iter().any(|prefix| key.starts_with(&**prefix)));
-                self.progress[Kind::Prefixes as usize].send_replace(());
+                self.note_progress(Kind::Prefixes, 0);
                 for keys in page.keys.chunks(BATCH) {
                     insist(line, || line.session.delete(keys, &[], None)).await;
-                    self.progress[Kind::Prefixes as usize].send_replace(());
+                    self.note_progress(Kind::Prefixes, 0);
                 }
                 cursor = page.next;
             }

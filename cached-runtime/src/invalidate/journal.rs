@@ -4,6 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::Targets;
+use super::waiters::Waiters;
 use crate::key::Name;
 
 const MAX_KEYS: usize = 100_000;
@@ -48,6 +49,7 @@ pub(super) struct Lane {
     confirmed: u64,
     /// The furthest that `confirmed` has been. A replay does not set it back.
     once_confirmed: u64,
+    pub waiters: Waiters,
 }
 
 impl Lane {
@@ -137,16 +139,17 @@ impl Journal {
         }
     }
 
-    /// The lane that has yet to confirm `receipt`, if any.
-    pub fn awaited(&self, receipt: Receipt) -> Option<Kind> {
+    /// The lane that has yet to confirm `receipt`, if any, and up to which number.
+    pub fn awaited(&self, receipt: Receipt) -> Option<(Kind, u64)> {
+        if self.keys.confirmed < receipt.keys {
+            return Some((Kind::Keys, receipt.keys));
+        }
         let overflowed = |lane: &Lane, at: u64| at > 0 && at <= lane.dropped;
-        let awaits_everything = (overflowed(&self.keys, receipt.keys)
-            || overflowed(&self.prefixes, receipt.prefixes))
-            && self.prefixes.pending("").is_some();
-        let awaits_prefixes = awaits_everything || self.prefixes.confirmed < receipt.prefixes;
-        (self.keys.confirmed < receipt.keys)
-            .then_some(Kind::Keys)
-            .or(awaits_prefixes.then_some(Kind::Prefixes))
+        let is_widened =
+            overflowed(&self.keys, receipt.keys) || overflowed(&self.prefixes, receipt.prefixes);
+        let everything = is_widened.then(|| self.prefixes.pending("")).flatten();
+        let number = receipt.prefixes.max(everything.unwrap_or(0));
+        (self.prefixes.confirmed < number).then_some((Kind::Prefixes, number))
     }
 
     pub fn pending(&self, name: &str) -> Option<Receipt> {

@@ -4,6 +4,7 @@ mod deliver;
 mod journal;
 mod notice;
 mod supervise;
+mod waiters;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,8 +12,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout};
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 pub(crate) use journal::Receipt;
 pub(crate) use supervise::{Connection, Supervisor};
@@ -22,7 +24,7 @@ use crate::key::Name;
 use crate::local::Local;
 use crate::protect::Filters;
 use crate::store::Link;
-use journal::Journal;
+use journal::{Journal, Kind};
 
 /// Beyond this many names, the repeats that are due first are made early.
 const MAX_REPEATS: usize = 100_000;
@@ -71,8 +73,6 @@ pub(crate) struct Invalidator {
     journal: Mutex<Journal>,
     /// Wake the delivery of keys, and that of prefixes.
     work: [Notify; 2],
-    /// Change whenever the delivery of keys, or that of prefixes, gets on or stops.
-    progress: [watch::Sender<()>; 2],
     repeats: Mutex<Repeats>,
 }
 
@@ -86,7 +86,7 @@ impl Invalidator {
             id: Token::new().0,
             journal: Mutex::default(),
             work: Default::default(),
-            progress: Default::default(),
+
             repeats: Mutex::default(),
         }
     }
@@ -120,19 +120,30 @@ impl Invalidator {
 
     /// Waits for as long as delivery gets on. False if L2 is away.
     pub async fn confirmed(&self, receipt: Receipt) -> bool {
-        let mut progress = self.progress.each_ref().map(watch::Sender::subscribe);
+        let mut since = Instant::now();
         loop {
-            let Some(awaited) = self.journal.lock().awaited(receipt) else { return true };
-            let got_on = timeout(self.link.timeout, progress[awaited as usize].changed());
-            if self.link.line().is_none() || got_on.await.is_err() {
+            let (kind, woken) = {
+                let mut journal = self.journal.lock();
+                let Some((kind, number)) = journal.awaited(receipt) else { return true };
+                (kind, journal.lane(kind).waiters.add(number))
+            };
+            if self.link.line().is_none() {
                 return false;
+            }
+            if timeout_at(since + self.link.timeout, woken).await.is_err() {
+                match self.journal.lock().lane(kind).waiters.progressed {
+                    Some(progressed) if progressed > since => since = progressed,
+                    _ => return false,
+                }
             }
         }
     }
 
     /// Has those who wait for a confirmation look again.
     fn wake_waiters(&self) {
-        self.progress.iter().for_each(|lane| lane.send_replace(()));
+        for kind in [Kind::Keys, Kind::Prefixes] {
+            let _woken = self.journal.lock().lane(kind).waiters.up_to(u64::MAX);
+        }
     }
 
     /// If L2 may still hold what was invalidated under `name`: what to wait for.

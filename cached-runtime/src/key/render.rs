@@ -14,7 +14,6 @@ use crate::walk::{Atom, Group, Sink, Walked, walk};
 const LONGEST_PART: usize = 128;
 
 /// Builds a key from a template's text and parts, in order.
-#[derive(Default)]
 #[doc(hidden)]
 pub struct KeyBuilder {
     text: String,
@@ -24,6 +23,12 @@ pub struct KeyBuilder {
     depth: usize,
     /// The `Some`s that the next value stands in. Only a `None` shows them.
     somes: usize,
+}
+
+impl Default for KeyBuilder {
+    fn default() -> Self {
+        Self { text: String::with_capacity(64), kinds: 0, depth: 0, somes: 0 }
+    }
 }
 
 impl KeyBuilder {
@@ -45,7 +50,7 @@ impl KeyBuilder {
     /// Renders `parts` between `texts`. Returns the key and its `kinds`.
     pub(crate) fn fill(texts: &[&str], parts: &impl Parts) -> Option<(Key, u64)> {
         let (first, texts) = texts.split_first()?;
-        let builder = Self { text: String::with_capacity(64), ..Self::default() }.text(first);
+        let builder = Self::default().text(first);
         let mut filler = Filler { builder, texts: texts.iter() };
         parts.visit(&mut filler).ok()?;
         let kinds = filler.builder.kinds;

@@ -36,12 +36,11 @@ const SWEEP_EVERY: Duration = Duration::from_millis(500);
 /// A value for L1.
 pub(crate) struct Keep {
     pub value: Value,
-
     pub is_null: bool,
     pub bytes: usize,
-    pub ttl: Duration,
-    /// The TTL if the key is hot.
-    pub hot_ttl: Duration,
+    pub deadline: Deadline,
+    /// The deadline if the key is hot, where that differs.
+    pub hot_deadline: Option<Deadline>,
 }
 
 /// The search for expired entries, which runs only when there can be any.
@@ -175,19 +174,14 @@ impl Directory {
 
     fn keep(&mut self, id: Id, keep: Keep) -> Option<()> {
         let holder = self.holders.get_mut(id)?;
-        let ttl = if keep.hot_ttl != keep.ttl && self.hot.is_hot(holder.hash) {
-            keep.hot_ttl
-        } else {
-            keep.ttl
-        };
+        let deadline =
+            keep.hot_deadline.filter(|_| self.hot.is_hot(holder.hash)).unwrap_or(keep.deadline);
         let names: usize =
             holder.dependencies.iter().map(|name| DEPENDENCY_OVERHEAD + name.len()).sum();
         let weight =
             ENTRY_OVERHEAD + 2 * holder.key.heap_bytes() + holder.name.len() + names + keep.bytes;
-        let weight = u32::try_from(weight)
-            .ok()
-            .filter(|weight| *weight <= self.max_entry && !ttl.is_zero())?;
-        let (deadline, table) = (Deadline::after(ttl), self.index.table(holder.site)?);
+        let weight = u32::try_from(weight).ok().filter(|weight| *weight <= self.max_entry)?;
+        let table = self.index.table(holder.site)?;
         let replaced = table.insert(holder.key.clone(), id, keep.value, keep.is_null, deadline);
         table.counters().entries.add(1);
         table.counters().bytes.add(weight.into());

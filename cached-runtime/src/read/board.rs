@@ -48,6 +48,7 @@ impl Read {
                     Outcome::Retry => {}
                 }
             }
+            self.woke = Instant::now();
         }
     }
 
@@ -57,7 +58,7 @@ impl Read {
         round: usize,
         called: &mut Option<u64>,
     ) -> Follows {
-        let (now, is_single) = (Instant::now(), self.wanted.len() == 1);
+        let (now, is_single) = (self.woke, self.wanted.len() == 1);
         let (mut follows, mut inherited) = (Follows::new(), Vec::new());
         let deadline = self.deadline_before_load(now);
         let mut directory = self.core.local.lock();

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::held::Leases;
+use super::lease::Absences;
 use crate::family::{Family, Rules};
 use crate::invalidate::Invalidator;
 use crate::local::Local;
@@ -36,6 +37,7 @@ pub(crate) struct FamilyState {
     template: &'static str,
     pub counters: Arc<Counters>,
     pub limits: Option<Limits>,
+    pub(super) absences: Absences,
     pub size_warning: Throttle,
     pub lossy_error: Once,
     pub blind_warning: Once,
@@ -102,6 +104,7 @@ impl Core {
             template: family.template,
             counters: twin.map(|twin| twin.counters.clone()).unwrap_or_default(),
             limits: Limits::of(rules),
+            absences: Absences::default(),
             size_warning: Throttle::default(),
             lossy_error: Once::new(),
             blind_warning: Once::new(),

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
-use tokio::time::Instant;
 
 use super::frame::Learnt;
 use super::held::TOKEN_LIFE;
@@ -47,7 +46,7 @@ impl Read {
         if let Some(learnt) = learnt.as_ref().filter(|learnt| has_token && !learnt.is_empty()) {
             Box::pin(self.prove(learnt, began)).await;
         }
-        let (loaded_at, now) = (Instant::now(), self.now().ok());
+        let (loaded_at, now) = (self.woke, self.now().ok());
         let unanswered = (0..self.wanted.len()).filter(|at| self.wanted[*at].value.is_none());
         let fillings: SmallVec<[Filling; 1]> = unanswered
             .zip(values)
@@ -69,13 +68,7 @@ impl Read {
                     ttl = Duration::ZERO;
                 }
             }
-            self.answer(
-                at,
-                answer,
-                is_null,
-                summary.bytes,
-                ttl.saturating_sub(loaded_at.elapsed()),
-            );
+            self.answer(at, answer, is_null, summary.bytes, loaded_at + ttl);
         }
     }
 
@@ -138,7 +131,7 @@ impl Read {
                 );
             });
         }
-        let payload = self.value_type.encode(&*answer.value, summary.digest);
+        let payload = self.value_type.encode(&*answer.value, *summary);
         let payload = payload.inspect_err(|why| self.report_unstorable(why)).ok()?;
         if payload.bytes.len() > LARGE_VALUE && self.family.size_warning.allows() {
             tracing::warn!(

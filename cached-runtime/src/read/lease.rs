@@ -4,6 +4,7 @@
 //! delete also voids every load under way, with no assumption about time. The lease beside the
 //! token only says who should load; taking it over or releasing it keeps the token.
 
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +22,27 @@ use crate::store::{Op, Ops, Reply, Unavailable};
 /// A call waits for this many holders, and loses this many claims, before it loads anyway.
 const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
+
+/// How many of a function's latest reads in a row have found no key in L2.
+#[derive(Default)]
+pub(super) struct Absences(AtomicU8);
+
+impl Absences {
+    /// After this many, a wrong guess, which costs a round trip, is rare.
+    const RULE: u8 = 8;
+
+    pub fn note(&self, is_absent: bool) {
+        let before = self.0.load(Ordering::Relaxed);
+        let after = if is_absent { Self::RULE.min(before + 1) } else { 0 };
+        if after != before {
+            self.0.store(after, Ordering::Relaxed);
+        }
+    }
+
+    fn are_the_rule(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == Self::RULE
+    }
+}
 
 /// What the last reply showed under a key.
 #[derive(PartialEq)]
@@ -83,13 +105,16 @@ impl Read {
         self.avoid_unconfirmed().await?;
         let is_reload = self.purpose == Purpose::Reload;
         let grace = if is_reload { Duration::ZERO } else { self.rules.stale_while_revalidate };
-        let give_up = Instant::now() + self.rules.max_wait;
+        if self.purpose == Purpose::Answer && self.claim_unread().await? {
+            return Ok(());
+        }
+        let give_up = self.woke + self.rules.max_wait;
         let (mut holders, mut lost_claims) = (0, 0);
         while !self.open_keys().is_empty() {
             self.look(grace).await?;
             let held = self.held_keys(self.now()?);
             let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
-            if is_patient && !held.is_empty() && Instant::now() < give_up {
+            if is_patient && !held.is_empty() && self.woke < give_up {
                 self.counters().waits.add(held.len() as u64);
                 Box::pin(self.outwait(held, give_up)).await?;
                 holders += 1;
@@ -102,6 +127,16 @@ impl Read {
             }
         }
         Ok(())
+    }
+
+    /// Saves the read of a key that is likely absent. False if it was not tried, or was wrong.
+    async fn claim_unread(&mut self) -> Result<bool, Unavailable> {
+        if self.wanted.len() > 1 || !self.family.absences.are_the_rule() {
+            return Ok(false);
+        }
+        let won = Box::pin(self.claim()).await;
+        self.family.absences.note(matches!(won, Ok(true)));
+        won
     }
 
     /// L2 may still hold what this instance has invalidated. A key is confirmed within a round
@@ -123,6 +158,7 @@ impl Read {
             self.line = None;
             return Err(Unavailable);
         }
+        self.woke = Instant::now();
         Ok(())
     }
 
@@ -137,7 +173,7 @@ impl Read {
     /// Polls the headers until each key has lost the holder that it has now.
     async fn outwait(&mut self, mut held: Places, give_up: Instant) -> Result<(), Unavailable> {
         let started = Instant::now();
-        while !held.is_empty() && Instant::now() < give_up {
+        while !held.is_empty() && self.woke < give_up {
             // A sixteenth of the time so far adds little to the wait, and little to Redis's work.
             let pause = (started.elapsed() / 16)
                 .clamp(Duration::from_micros(500), Duration::from_millis(100));

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::lease::Seen;
 use super::{Purpose, Read, Wanted};
 use crate::entry::{Body, MAGIC, Nothing};
+use crate::family::FOREVER;
 use crate::local::{Answer, Outcome};
 use crate::store::{Op, Reply, Unavailable};
 
@@ -35,10 +37,11 @@ impl Read {
         let replies = self
             .ask(open.iter().map(|at| Op::Get(self.wanted[*at].name.clone())).collect())
             .await?;
-        let now = self.now()?;
+        let (now, read_at) = (self.now()?, self.woke);
         let mut candidates = SmallVec::<[Candidate; 1]>::new();
         for (at, reply) in open.into_iter().zip(replies) {
             self.wanted[at].note(&reply);
+            self.family.absences.note(reply == Reply::Absent);
             if let Reply::Found(entry) = reply {
                 candidates.extend(self.candidate(at, &entry, now, grace));
             }
@@ -47,13 +50,14 @@ impl Read {
             Box::pin(self.drop_outdated(&mut candidates)).await?;
         }
         for candidate in candidates {
-            self.accept(candidate, now);
+            self.accept(candidate, now, read_at);
         }
         Ok(())
     }
 
+    /// The store's clock, when this call last woke.
     pub(super) fn now(&self) -> Result<u64, Unavailable> {
-        self.line.as_ref().map(|line| line.now()).ok_or(Unavailable)
+        self.line.as_ref().map(|line| line.clock_at(self.woke)).ok_or(Unavailable)
     }
 
     fn candidate(
@@ -71,13 +75,13 @@ impl Read {
             return None;
         };
         self.wanted[at].likely = body.dependencies.iter().map(|(name, _)| name.clone()).collect();
-        let fresh_for = Duration::from_millis(body.fresh_until.saturating_sub(now));
+        let fresh_for = Duration::from_millis(body.fresh_until.saturating_sub(now)).min(FOREVER);
         let in_grace =
             !body.is_null && Duration::from_millis(now.saturating_sub(body.fresh_until)) < grace;
         (in_grace || !fresh_for.is_zero()).then_some(Candidate { at, body, fresh_for })
     }
 
-    fn accept(&mut self, Candidate { at, body, fresh_for }: Candidate, read_at: u64) {
+    fn accept(&mut self, Candidate { at, body, fresh_for }: Candidate, now: u64, read_at: Instant) {
         let decoded = self.value_type.decode(&body.payload);
         let Some((value, bytes)) =
             decoded.filter(|(value, _)| self.nullable || !value.is::<Nothing>())
@@ -90,22 +94,17 @@ impl Read {
         }
         if fresh_for.is_zero() {
             self.counters().stale_answers.add(1);
-            self.wants_reload = !after_failure && self.wanted[at].seen.holder(read_at).is_none();
+            self.wants_reload = !after_failure && self.wanted[at].seen.holder(now).is_none();
         } else if self.purpose == Purpose::Answer {
             self.counters().l2_hits.add(1);
-            self.counters().null_hits.add(body.is_null.into());
+            if body.is_null {
+                self.counters().null_hits.add(1);
+            }
         }
-        // Checking the markers took time too.
-        let spent = if body.dependencies.is_empty() {
-            0
-        } else {
-            self.now().unwrap_or(u64::MAX).saturating_sub(read_at)
-        };
-        let left = fresh_for.saturating_sub(Duration::from_millis(spent));
         let dependencies = body.dependencies.into_iter().map(|(name, token)| (name, Some(token)));
         let answer = Answer { value, dependencies: dependencies.collect(), is_untracked: false };
         self.inherit(&answer);
-        self.answer(at, answer, body.is_null, bytes, left);
+        self.answer(at, answer, body.is_null, bytes, read_at + fresh_for);
     }
 
     /// After a failed load, looks for a stale value. What an earlier read showed may have been

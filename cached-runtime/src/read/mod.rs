@@ -21,7 +21,6 @@ mod markers;
 mod reload;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::sync::OwnedSemaphorePermit;
@@ -35,6 +34,7 @@ pub(crate) use frame::Frame;
 pub use frame::depends_on;
 
 use self::core::FamilyState;
+use crate::clock::Deadline;
 use crate::entry::{Cacheable, Token, Value, ValueType};
 use crate::family::{Rules, Site};
 use crate::key::{Name, Packed};
@@ -118,6 +118,8 @@ pub(crate) struct Read {
     parent: Option<Arc<Frame>>,
     /// Gone after the first failure, so that L2 costs a call one timeout at most.
     line: Option<Arc<Line>>,
+    /// When the call last waited for a flight, L2 or its loader. It saves reading the clock.
+    woke: Instant,
     /// The markers that existed before the loader started.
     marked: Tokens,
     /// What the loader runs in, and when it started.
@@ -154,6 +156,7 @@ impl Read {
             wanted: SmallVec::new(),
             span: tracing::info_span!("cache_miss", template = site.family.template),
             line: None,
+            woke: Instant::now(),
             marked: Tokens::default(),
             frame: None,
             loading_since: None,
@@ -250,9 +253,10 @@ impl Read {
     /// Returns when the load began, if one was running.
     fn end_load(&mut self) -> Option<Instant> {
         self.slot = None;
-        self.loading_since
-            .take()
-            .inspect(|since| self.counters().load_latency.record(since.elapsed()))
+        let since = self.loading_since.take()?;
+        self.woke = Instant::now();
+        self.counters().load_latency.record(self.woke - since);
+        Some(since)
     }
 
     fn counters(&self) -> &Counters {
@@ -265,8 +269,9 @@ impl Read {
 
     async fn ask(&mut self, ops: Ops) -> Result<SmallVec<[Reply; 1]>, Unavailable> {
         let (line, started) = (self.line.as_ref().ok_or(Unavailable)?, Instant::now());
-        let replies = line.run(ops).await;
-        let took = started.elapsed();
+        let replies = line.run(ops, started).await;
+        self.woke = Instant::now();
+        let took = self.woke - started;
         line.note_latency(took);
         self.counters().l2_latency.record(took);
         let replies = replies.ok().filter(|all| !all.iter().any(|r| matches!(r, Reply::Failed(_))));
@@ -277,25 +282,29 @@ impl Read {
         replies.ok_or(Unavailable)
     }
 
-    /// Gives a key its value, and ends its flight. L1 may keep the value for `ttl` at most.
-    fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize, ttl: Duration) {
+    /// Gives a key its value, and ends its flight. L1 may keep the value until `limit` at most.
+    fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize, limit: Instant) {
         if let Some(flight) = self.wanted[at].flight.take() {
-            let Rules { l1_ttl, hot_l1_ttl, .. } = self.rules;
-            let is_kept = !ttl.is_zero() && !l1_ttl.is_zero() && self.core.would_keep(bytes);
-            let keep = self.core.local.index.table(self.site).filter(|_| is_kept).map(|table| {
-                let usual = self.core.jittered(l1_ttl).min(ttl);
-                let hot_ttl = if hot_l1_ttl.is_zero() || is_null {
-                    usual
-                } else {
-                    self.core.jittered(hot_l1_ttl).min(ttl)
-                };
-
-                Keep { value: table.copy(&answer.value), is_null, bytes, ttl: usual, hot_ttl }
-            });
+            let keep = self.copy_for_l1(&answer.value, is_null, bytes, limit);
             self.core.local.lock().land(&flight, keep);
             flight.finish(|| Outcome::Answered(answer.clone()));
         }
         self.wanted[at].value = Some(answer.value);
+    }
+
+    fn copy_for_l1(
+        &self,
+        value: &Value,
+        is_null: bool,
+        bytes: usize,
+        limit: Instant,
+    ) -> Option<Keep> {
+        let after = |ttl| Deadline::after(self.core.jittered(ttl), limit);
+        let table =
+            self.core.local.index.table(self.site).filter(|_| self.core.would_keep(bytes))?;
+        let (deadline, hot_ttl) = (after(self.rules.l1_ttl)?, self.rules.hot_l1_ttl);
+        let hot_deadline = if is_null || hot_ttl.is_zero() { None } else { after(hot_ttl) };
+        Some(Keep { value: table.copy(value), is_null, bytes, deadline, hot_deadline })
     }
 
     /// Takes an answer that this call did not load. An enclosing load inherits its dependencies.

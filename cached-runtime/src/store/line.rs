@@ -135,8 +135,8 @@ impl Line {
     }
 
     /// The store's clock, in milliseconds.
-    pub fn now(&self) -> u64 {
-        self.clock_offset.load(Ordering::Relaxed).wrapping_add(millis(self.opened.elapsed()))
+    pub fn clock_at(&self, moment: Instant) -> u64 {
+        self.clock_offset.load(Ordering::Relaxed).wrapping_add(millis(moment - self.opened))
     }
 
     /// Notes that the store's clock showed `now` between `asked` and this moment.
@@ -159,26 +159,40 @@ impl Line {
         drop(std::mem::take(&mut *self.queue.lock()));
     }
 
-    pub async fn run(&self, mut ops: Ops) -> Result<Replies, Unavailable> {
-        let waiting = Waiting::among(&self.callers);
+    /// The deadline counts from `asked`.
+    pub async fn run(&self, mut ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
+        let piece = next_piece(&mut ops);
+        if ops.is_empty() {
+            self.run_piece(piece, asked).await
+        } else {
+            Box::pin(self.run_pieces(piece, ops)).await
+        }
+    }
+
+    async fn run_pieces(&self, mut piece: Ops, mut rest: Ops) -> Result<Replies, Unavailable> {
         let mut replies = Replies::new();
-        while !ops.is_empty() {
-            let piece = next_piece(&mut ops);
-            // A lone caller has nothing to merge with, and saves two hops between tasks.
-            let request = if waiting.is_alone && self.is_usable() {
-                Either::Left(
-                    self.session
-                        .run(piece.into_vec())
-                        .map(|replies| Ok(self.noted(replies).into())),
-                )
-            } else {
-                let (sender, receiver) = oneshot::channel();
-                self.enqueue(piece, Some(sender))?;
-                Either::Right(receiver)
-            };
-            replies.append(&mut self.in_time(request).await?.map_err(|_| Unavailable)?);
+        while !piece.is_empty() {
+            replies.extend(self.run_piece(piece, Instant::now()).await?);
+            piece = next_piece(&mut rest);
         }
         Ok(replies)
+    }
+
+    async fn run_piece(&self, ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
+        if ops.is_empty() {
+            return Ok(Replies::new());
+        }
+        let waiting = Waiting::among(&self.callers);
+        // A lone caller has nothing to merge with, and saves two hops between tasks.
+        let request = if waiting.is_alone && self.is_usable() {
+            let replies = self.session.run(ops.into_vec());
+            Either::Left(replies.map(|replies| Ok(self.noted(replies).into())))
+        } else {
+            let (sender, receiver) = oneshot::channel();
+            self.enqueue(ops, Some(sender))?;
+            Either::Right(receiver)
+        };
+        self.in_time_from(asked, request).await?.map_err(|_| Unavailable)
     }
 
     /// Runs `ops` if it can, and does not say how it went.
@@ -189,7 +203,15 @@ impl Line {
     /// Puts the deadline on `work`. A miss opens the breaker, unless the store is merely busy
     /// with others, or it was this process that stood still.
     pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Unavailable> {
-        let (started, answered) = (Instant::now(), self.batches_answered.load(Ordering::Relaxed));
+        self.in_time_from(Instant::now(), work).await
+    }
+
+    async fn in_time_from<T>(
+        &self,
+        started: Instant,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Unavailable> {
+        let answered = self.batches_answered.load(Ordering::Relaxed);
         timeout_at(started + self.timeout, work).await.map_err(|_| {
             let we_stalled = started.elapsed() > self.timeout * 5 / 4;
             if !we_stalled && answered == self.batches_answered.load(Ordering::Relaxed) {

@@ -136,7 +136,7 @@ proptest! {
         noise: Vec<u8>,
     ) {
         let (value, value_type) = (product(&"kettle".repeat(if is_large { 1_000 } else { 1 })), value_type());
-        let payload = value_type.encode(&value, value_type.summary(&value).digest).unwrap();
+        let payload = value_type.encode(&value, value_type.summary(&value)).unwrap();
         // Past the checksum, as when another release's type is read: it must not panic either.
         for format in 2..5 {
             value_type.decode(&Payload { format, bytes: damage(&payload.bytes, &edits, cut), ..payload });

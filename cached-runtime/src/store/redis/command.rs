@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use fred::types::{Resp3Frame as Frame, Value};
 
 use super::node::refusal;
@@ -40,29 +40,46 @@ impl Command {
         Self { name, args: args.map(Value::from).into(), script: None }
     }
 
-    fn script(script: &'static Script, keys: Vec<Value>, more: usize) -> Self {
-        let mut args = Vec::with_capacity(2 + keys.len() + more);
-        args.extend([Value::from_static(script.sha.as_bytes()), (keys.len() as i64).into()]);
-        args.extend(keys);
+    /// Leaves room for `more` arguments.
+    fn script<'k>(
+        script: &'static Script,
+        prefix: &str,
+        keys: impl Iterator<Item = &'k Name> + Clone,
+        more: usize,
+    ) -> Self {
+        let count = keys.clone().count();
+        let mut args = Vec::with_capacity(2 + count + more);
+        args.extend([Value::from_static(script.sha.as_bytes()), (count as i64).into()]);
+        args.extend(full_keys(prefix, keys.map(|key| &**key)));
         Self { name: "EVALSHA", args, script: Some(script) }
     }
 
-    /// All of `ops` must be `Get`s, or none of them.
+    /// All of `ops` must have one [`operation`].
     pub fn for_ops(prefix: &str, ops: &[Op]) -> Self {
-        let keys = ops.iter().map(|op| full_key(prefix, op.key()));
-        if let [Op::Get(_), ..] = ops {
+        let keys = ops.iter().map(Op::key);
+        if let Op::Get(_) = ops[0] {
             // fred takes a short array that starts with a word like "message" for pub/sub, and
             // another program may have stored that word. So a key that is never set goes first.
-            let guard = (ops.len() > 2).then(|| full_key(prefix, PROBE));
-            return Self {
-                name: "MGET",
-                args: guard.into_iter().chain(keys).collect(),
-                script: None,
-            };
+            let guard = (ops.len() > 2).then_some(PROBE);
+            let args = full_keys(prefix, guard.into_iter().chain(keys.map(|key| &**key)));
+            return Self { name: "MGET", args: args.collect(), script: None };
         }
-        let mut command = Self::script(&OPERATE, keys.collect(), 4 * ops.len());
-        command.args.extend(ops.iter().flat_map(script_arguments));
+        let mut command = Self::script(&OPERATE, prefix, keys, 1 + 3 * ops.len());
+        command.args.push(Value::from_static_str(operation(&ops[0])));
+        ops.iter().for_each(|op| command.push_arguments(op));
         command
+    }
+
+    fn push_arguments(&mut self, op: &Op) {
+        let (expect, value, ttl) = match op {
+            Op::Get(_) | Op::Peek(_) => return,
+            Op::Create { value, ttl, .. } | Op::Mark { value, ttl, .. } => (None, value, ttl),
+            Op::Replace { expect, value, ttl, .. } | Op::Patch { expect, value, ttl, .. } => {
+                (Some(expect), value, ttl)
+            }
+        };
+        self.args.extend(expect.into_iter().chain([value]).cloned().map(Value::Bytes));
+        self.args.push(Value::Integer(millis(*ttl).max(1) as i64));
     }
 
     pub fn delete(
@@ -71,8 +88,7 @@ impl Command {
         markers: &[Name],
         notice: Option<(&str, Bytes)>,
     ) -> Self {
-        let all = keys.iter().chain(markers).map(|key| full_key(prefix, key));
-        let mut command = Self::script(&DELETE, all.collect(), 3);
+        let mut command = Self::script(&DELETE, prefix, keys.iter().chain(markers), 3);
         command.args.push((markers.len() as i64).into());
         if let Some((channel, notice)) = notice {
             command.args.extend([channel.into(), Value::Bytes(notice)]);
@@ -86,8 +102,29 @@ impl Command {
     }
 }
 
-fn full_key(prefix: &str, key: &str) -> Value {
-    Value::Bytes([prefix, key].concat().into())
+/// The name of its function in the script. Operations with one name can share a command.
+pub(super) fn operation(op: &Op) -> &'static str {
+    match op {
+        Op::Get(_) => "get",
+        Op::Peek(_) => "peek",
+        Op::Create { .. } => "create",
+        Op::Replace { .. } => "replace",
+        Op::Patch { .. } => "patch",
+        Op::Mark { .. } => "mark",
+    }
+}
+
+/// They share one allocation.
+fn full_keys<'k>(
+    prefix: &str,
+    keys: impl Iterator<Item = &'k str> + Clone,
+) -> impl Iterator<Item = Value> {
+    let mut all = BytesMut::with_capacity(keys.clone().map(|key| prefix.len() + key.len()).sum());
+    keys.map(move |key| {
+        all.extend_from_slice(prefix.as_bytes());
+        all.extend_from_slice(key.as_bytes());
+        Value::Bytes(all.split().freeze())
+    })
 }
 
 fn escape_glob(text: &str) -> String {
@@ -95,39 +132,29 @@ fn escape_glob(text: &str) -> String {
     text.chars().flat_map(escaped).collect()
 }
 
-fn script_arguments(op: &Op) -> [Value; 4] {
-    let none = &Bytes::new();
-    let (letter, expect, value, ttl) = match op {
-        Op::Get(_) | Op::Peek(_) => (b"h", none, none, &Duration::ZERO),
-        Op::Create { value, ttl, .. } => (b"c", none, value, ttl),
-        Op::Replace { expect, value, ttl, .. } => (b"r", expect, value, ttl),
-        Op::Patch { expect, value, ttl, .. } => (b"p", expect, value, ttl),
-        Op::Mark { value, ttl, .. } => (b"m", none, value, ttl),
-    };
-    let ttl = Value::Integer(millis(*ttl).max(1) as i64);
-    [Value::from_static(letter), Value::Bytes(expect.clone()), Value::Bytes(value.clone()), ttl]
-}
-
 /// The replies to the `count` operations of [`Command::for_ops`].
 pub(super) fn replies(answer: Frame, count: usize) -> Result<Vec<Reply>, StoreError> {
     let items = array(answer)?;
     let leading = items.len().checked_sub(count).ok_or_else(unexpected)?;
-    items.into_iter().skip(leading).map(reply).collect()
+    Ok(items.into_iter().skip(leading).map(reply).collect())
 }
 
-fn reply(frame: Frame) -> Result<Reply, StoreError> {
-    Ok(match frame {
+fn reply(frame: Frame) -> Reply {
+    match frame {
+        Frame::BlobString { data, .. } => Reply::Found(data),
         Frame::Number { data: 1, .. } => Reply::Done,
         Frame::Number { .. } | Frame::Null => Reply::Absent,
         Frame::Array { data, .. } => match &data[..] {
             [Frame::BlobString { data: marker, .. }, Frame::Number { data: age, .. }] => {
                 Reply::Marked(marker.clone(), Duration::from_micros(*age as u64))
             }
-            [error] => Reply::Failed(refusal(&text(error)?).into()),
-            _ => return Err(unexpected()),
+            [Frame::BlobString { data: error, .. }] => {
+                Reply::Failed(refusal(&String::from_utf8_lossy(error)).into())
+            }
+            _ => Reply::Failed(unexpected().into()),
         },
-        other => Reply::Found(bytes(&other)?),
-    })
+        _ => Reply::Failed(unexpected().into()),
+    }
 }
 
 pub(super) fn array(frame: Frame) -> Result<Vec<Frame>, StoreError> {

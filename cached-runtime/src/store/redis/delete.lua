@@ -4,7 +4,7 @@ local MAGIC = '\245tlc'
 local entries, doomed = #KEYS - ARGV[1], {}
 
 for i = 1, entries do
-  local head = redis.pcall('GETRANGE', KEYS[i], 0, 3)
+  local head = redis.pcall('GETRANGE', KEYS[i], '0', '3')
   if head == MAGIC then
     doomed[#doomed + 1] = KEYS[i]
   elseif type(head) == 'table' and not string.find(head.err, 'WRONGTYPE') then

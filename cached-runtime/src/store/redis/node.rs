@@ -12,7 +12,7 @@ use fred::interfaces::ClientLike;
 use fred::types::config::{
     Config, ConnectionConfig, PerformanceConfig, Server, ServerConfig, TcpConfig,
 };
-use fred::types::{ClusterHash, CustomCommand, Resp3Frame as Frame};
+use fred::types::{ClusterHash, CustomCommand, Resp3Frame as Frame, Value};
 use tokio::sync::SetOnce;
 use tokio::task::AbortHandle;
 
@@ -93,27 +93,27 @@ impl Node {
 
     /// Like `call`, but gives an error reply as it came. `asking` follows a Cluster's `ASK`.
     pub async fn ask(&self, mut command: Command, asking: bool) -> Result<Frame, StoreError> {
-        let Some(script) = command.script else { return self.send(command, asking).await };
-        let answer = self.send(command.clone(), asking).await?;
-        if !error_in(&answer).is_some_and(|error| error.starts_with("NOSCRIPT")) {
-            return Ok(answer);
+        let named = |name| CustomCommand::new_static(name, ClusterHash::Random, false);
+        loop {
+            let fallback = command.script.take().map(|script| (script, command.args.clone()));
+            // Nothing else uses such a connection meanwhile: see `Topology::ask`.
+            if asking {
+                Box::pin(self.send(named("ASKING"), Vec::new())).await?;
+            }
+            let answer = self.send(named(command.name), command.args).await?;
+            let is_unknown = error_in(&answer).is_some_and(|error| error.starts_with("NOSCRIPT"));
+            let Some((script, mut args)) = fallback.filter(|_| is_unknown) else {
+                return Ok(answer);
+            };
+            args[0] = script.text.into();
+            command = Command { name: "EVAL", args, script: None };
         }
-        (command.name, command.args[0]) = ("EVAL", script.text.into());
-        self.send(command, asking).await
     }
 
-    async fn send(&self, command: Command, asking: bool) -> Result<Frame, StoreError> {
-        let named = |name| CustomCommand::new_static(name, ClusterHash::Random, false);
-        let sending = async {
-            if asking {
-                // Nothing else uses such a connection meanwhile: see `Topology::ask`.
-                self.client.custom_raw(named("ASKING"), Vec::<String>::new()).await?;
-            }
-            self.client.custom_raw(named(command.name), command.args).await
-        };
+    async fn send(&self, name: CustomCommand, args: Vec<Value>) -> Result<Frame, StoreError> {
         tokio::select! {
             biased;
-            Ok(answer) = sending => Ok(answer),
+            Ok(answer) = self.client.custom_raw(name, args) => Ok(answer),
             cause = self.ended() => Err(cause),
         }
     }

@@ -1,25 +1,11 @@
--- Runs one operation for each key. ARGV holds four values for each: its letter, the prefix
--- that it expects, its value and its TTL in milliseconds.
+-- Runs the operation that ARGV[1] names on each key. The rest of ARGV is their arguments, in turn.
 -- A reply is 1 (done), 0 (absent), the key's first bytes, {marker, age} or {error}.
-local MAGIC, HEAD_END, LEASE_AT = '\245tlc', 40, 20
-local call = redis.call
-
--- One MGET serves all the replacements: each call from a script costs more than its work.
-local replaced, values = {}, {}
-for i, key in ipairs(KEYS) do
-  if ARGV[4 * i - 3] == 'r' then replaced[#replaced + 1] = key end
-end
-if #replaced > 1 then
-  for i, value in ipairs(call('MGET', unpack(replaced))) do values[replaced[i]] = value end
-end
+-- Numbers go to Redis as strings, since formatting one costs as much as a command.
+local MAGIC, HEAD_LEN, HEAD_END, LEASE_AT = '\245tlc', 41, '40', '20'
+local call, try, sub, KEYS, ARGV = redis.call, redis.pcall, string.sub, KEYS, ARGV
 
 local function peek(key)
-  local value = values[key]
-  if value then
-    values[key] = nil
-    return string.sub(value, 1, HEAD_END + 1)
-  end
-  local head = redis.pcall('GETRANGE', key, 0, HEAD_END)
+  local head = try('GETRANGE', key, '0', HEAD_END)
   if type(head) == 'table' then
     if string.find(head.err, 'WRONGTYPE') then return '' end
     error(head)
@@ -33,50 +19,57 @@ local function extend(key, ttl)
 end
 
 -- A full Redis refuses writes but not deletes. Left as it is, the key would keep others waiting.
-local function write_or_delete(command, key, ...)
-  local reply = redis.pcall(command, key, ...)
-  if type(reply) == 'table' and reply.err then
-    if string.find(reply.err, 'OOM') then call('DEL', key) end
-    error(reply)
-  end
+local function written(key, reply)
+  local refusal = type(reply) == 'table' and reply.err
+  if refusal and string.find(refusal, 'OOM') then call('DEL', key) end
+  return refusal and {refusal} or 1
 end
 
-local function mark(key, value, ttl)
-  local time = call('TIME')
+local function create(key, i)
+  return call('SET', key, ARGV[2 * i], 'NX', 'PX', ARGV[2 * i + 1]) and 1 or peek(key)
+end
+
+local function mark(key, i)
+  local value, ttl, time = ARGV[2 * i], ARGV[2 * i + 1], call('TIME')
   local now = time[1] * 1000000 + time[2]
   local head = peek(key)
   if head == 0 then
     call('SET', key, value .. string.format('%.0f', now), 'PX', ttl)
     return {value, 0}
   end
-  local born = string.sub(head, 1, 4) == MAGIC and tonumber(string.sub(head, #value + 1))
+  local born = sub(head, 1, 4) == MAGIC and tonumber(sub(head, #value + 1))
   if not born then return head end
   extend(key, ttl)
-  return {string.sub(head, 1, #value), math.max(now - born, 0)}
+  return {sub(head, 1, #value), math.max(now - born, 0)}
 end
 
-local function operate(key, letter, expect, value, ttl)
-  if letter == 'c' then
-    return call('SET', key, value, 'NX', 'PX', ttl) and 1 or peek(key)
-  elseif letter == 'm' then
-    return mark(key, value, ttl)
-  end
-  local head = peek(key)
-  if letter == 'h' or head == 0 or string.sub(head, 1, #expect) ~= expect then return head end
-  if letter == 'r' then
-    write_or_delete('SET', key, value, 'PX', ttl)
-  else
-    write_or_delete('SETRANGE', key, LEASE_AT, value)
-    extend(key, ttl)
-  end
-  return 1
+-- What the key holds instead, unless it starts with `expect`.
+local function mismatch(held, expect)
+  if held == 0 then return 0 end
+  return sub(held, 1, #expect) ~= expect and sub(held, 1, HEAD_LEN)
 end
 
+local function patch(key, i)
+  local other = mismatch(peek(key), ARGV[3 * i - 1])
+  if other then return other end
+  local reply = written(key, try('SETRANGE', key, LEASE_AT, ARGV[3 * i]))
+  if reply == 1 then extend(key, ARGV[3 * i + 1]) end
+  return reply
+end
+
+-- One MGET serves all the replacements: each call from a script costs more than its work.
+local fetched = ARGV[1] == 'replace' and #KEYS > 1 and call('MGET', unpack(KEYS)) or {}
+local replaced = {}
+
+local function replace(key, i)
+  local other = mismatch(not replaced[key] and fetched[i] or peek(key), ARGV[3 * i - 1])
+  if other then return other end
+  replaced[key] = true
+  return written(key, try('SET', key, ARGV[3 * i], 'PX', ARGV[3 * i + 1]))
+end
+
+local operate = ({peek = peek, create = create, mark = mark, patch = patch, replace = replace})[ARGV[1]]
 -- The leading number keeps the client from taking a stored word for a pub/sub message.
 local replies = {#KEYS}
-for i, key in ipairs(KEYS) do
-  local at = 4 * i
-  local ok, reply = pcall(operate, key, ARGV[at - 3], ARGV[at - 2], ARGV[at - 1], ARGV[at])
-  replies[i + 1] = ok and reply or {type(reply) == 'table' and reply.err or reply}
-end
+for i = 1, #KEYS do replies[i + 1] = operate(KEYS[i], i) end
 return replies

@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, join_all, select_all, try_join_all};
 use parking_lot::Mutex;
 
 use super::RedisStore;
-use super::command::{Command, array, number, pair, replies, text};
+use super::command::{Command, array, number, operation, pair, replies, text};
 use super::discover::Guide;
 use super::listen::{self, Tasks};
 use super::node::{Node, accepted};
@@ -69,23 +69,36 @@ impl RedisSession {
         })
     }
 
-    /// Runs operations of one sort: all `Get`s, or none.
-    async fn run_alike(&self, ops: &[Op]) -> Vec<Reply> {
-        if !self.topology.is_cluster() && !ops.is_empty() {
-            match self.run_together(ops).await {
-                // One key that the ACL forbids must not fail the others.
-                Err(error) if forbids_a_key(&error) => {}
-                answer => {
-                    return answer
-                        .unwrap_or_else(|error| vec![Reply::Failed(error.into()); ops.len()]);
-                }
-            }
+    fn share_a_command(&self, a: &Op, b: &Op) -> bool {
+        !self.topology.is_cluster() && operation(a) == operation(b)
+    }
+
+    /// Sorts the operations into as few commands as can be, and the replies back.
+    async fn run_mixed(&self, ops: Vec<Op>) -> Vec<Reply> {
+        let mut placed = Vec::from_iter(ops.into_iter().enumerate());
+        placed.sort_by_key(|(_, op)| operation(op));
+        let (places, ops): (Vec<usize>, Vec<Op>) = placed.into_iter().unzip();
+        let groups = ops.chunk_by(|a, b| self.share_a_command(a, b));
+        let answers = join_all(groups.map(|group| self.run_alike(group))).await;
+        let mut replies = vec![Reply::Absent; places.len()];
+        for (place, reply) in places.into_iter().zip(answers.into_iter().flatten()) {
+            replies[place] = reply;
         }
-        let answers = join_all(ops.iter().map(|op| self.run_together(from_ref(op)))).await;
-        answers
-            .into_iter()
-            .flat_map(|answer| answer.unwrap_or_else(|e| vec![Reply::Failed(e.into())]))
-            .collect()
+        replies
+    }
+
+    async fn run_alike(&self, ops: &[Op]) -> Vec<Reply> {
+        let or_failed = |answer: Result<_, StoreError>, count| {
+            answer.unwrap_or_else(|error| vec![Reply::Failed(error.into()); count])
+        };
+        match self.run_together(ops).await {
+            // One key that the ACL forbids must not fail the others.
+            Err(error) if forbids_a_key(&error) => {
+                let answers = join_all(ops.chunks(1).map(|op| self.run_together(op))).await;
+                answers.into_iter().flat_map(|answer| or_failed(answer, 1)).collect()
+            }
+            answer => or_failed(answer, ops.len()),
+        }
     }
 
     async fn run_together(&self, ops: &[Op]) -> Result<Vec<Reply>, StoreError> {
@@ -107,7 +120,7 @@ impl RedisSession {
         let Some((canaries, seen)) = &self.canaries else { return Ok(()) };
         let marks: Vec<Op> =
             canaries.iter().map(|key| Op::mark(key.clone(), Duration::from_secs(60))).collect();
-        let replies = self.run_alike(&marks).await;
+        let replies = self.run(marks).await;
         let token = |reply| if let Reply::Marked(token, _) = reply { token } else { Bytes::new() };
         let tokens: Vec<Bytes> = replies.into_iter().map(token).collect();
         let before = std::mem::replace(&mut *seen.lock(), tokens.clone());
@@ -147,17 +160,11 @@ async fn report_end(
 
 impl Session for RedisSession {
     fn run(&self, ops: Vec<Op>) -> BoxFuture<'_, Vec<Reply>> {
-        Box::pin(async move {
-            let is_get: Vec<bool> = ops.iter().map(|op| matches!(op, Op::Get(_))).collect();
-            if is_get.iter().all(|each| *each == is_get[0]) {
-                return self.run_alike(&ops).await;
-            }
-            let (gets, others): (Vec<Op>, Vec<Op>) =
-                ops.into_iter().partition(|op| matches!(op, Op::Get(_)));
-            let (gets, others) = tokio::join!(self.run_alike(&gets), self.run_alike(&others));
-            let mut replies = [others.into_iter(), gets.into_iter()];
-            is_get.into_iter().filter_map(|is_get| replies[usize::from(is_get)].next()).collect()
-        })
+        if ops.chunk_by(|a, b| self.share_a_command(a, b)).count() == 1 {
+            Box::pin(async move { self.run_alike(&ops).await })
+        } else {
+            Box::pin(self.run_mixed(ops))
+        }
     }
 
     fn delete<'a>(

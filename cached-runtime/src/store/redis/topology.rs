@@ -94,9 +94,18 @@ impl Topology {
         key: &str,
         command: Command,
     ) -> Result<Frame, StoreError> {
-        let Some(owner) = self.owner(prefix, key) else {
-            return self.nodes[0].ask(command, false).await;
-        };
+        match self.owner(prefix, key) {
+            None => self.nodes[0].ask(command, false).await,
+            // Boxed, since a future is as large as its largest branch.
+            Some(owner) => Box::pin(self.follow_redirects(owner, command)).await,
+        }
+    }
+
+    async fn follow_redirects(
+        &self,
+        owner: &AtomicU16,
+        command: Command,
+    ) -> Result<Frame, StoreError> {
         let mut answer = self.nodes[usize::from(owner.load(Ordering::Relaxed))]
             .ask(command.clone(), false)
             .await?;
@@ -108,7 +117,7 @@ impl Topology {
                 .find(address)
                 .ok_or_else(|| StoreError::outage("a slot has moved to an unknown node"))?;
             answer = if code == "ASK" {
-                self.ask(at, command.clone()).await?
+                Box::pin(self.ask(at, command.clone())).await?
             } else {
                 owner.store(at as u16, Ordering::Relaxed);
                 self.nodes[at].ask(command.clone(), false).await?
