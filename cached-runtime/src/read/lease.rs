@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::held::{LEASE, TOKEN_LIFE};
-use super::look::Places;
+
 use super::{Purpose, Read, Wanted};
 use crate::clock::millis;
 use crate::entry::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
@@ -22,6 +23,8 @@ use crate::store::{Op, Ops, Reply, Unavailable};
 /// A call waits for this many holders, and loses this many claims, before it loads anyway.
 const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
+
+type Places = SmallVec<[usize; 1]>;
 
 /// How many of a function's latest reads in a row have found no key in L2.
 #[derive(Default)]
@@ -71,6 +74,11 @@ impl Seen {
 }
 
 impl Wanted {
+    /// Whether this call leads the key, and may take it to L2.
+    pub(super) fn is_open(&self) -> bool {
+        self.flight.is_some() && self.seen != Seen::OffLimits
+    }
+
     pub(super) fn note(&mut self, reply: &Reply) {
         (self.seen, self.token) = match reply {
             Reply::Found(bytes) if bytes.starts_with(&MAGIC) => {
@@ -110,23 +118,27 @@ impl Read {
         }
         let give_up = self.woke + self.rules.max_wait;
         let (mut holders, mut lost_claims) = (0, 0);
-        while !self.open_keys().is_empty() {
+        loop {
             self.look(grace).await?;
-            let held = self.held_keys(self.now()?);
+            if !self.wanted.iter().any(Wanted::is_open) {
+                return Ok(());
+            }
+            let now = self.now()?;
+            let held = self
+                .open_keys(|wanted| wanted.waits_for_leases() && wanted.seen.holder(now).is_some());
             let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
             if is_patient && !held.is_empty() && self.woke < give_up {
                 self.counters().waits.add(held.len() as u64);
                 Box::pin(self.outwait(held, give_up)).await?;
                 holders += 1;
             } else if Box::pin(self.claim()).await? || !is_patient {
-                break;
+                return Ok(());
             } else {
                 // Waiting with some leases in hand could deadlock two batches.
                 self.release_leases();
                 lost_claims += 1;
             }
         }
-        Ok(())
     }
 
     /// Saves the read of a key that is likely absent. False if it was not tried, or was wrong.
@@ -162,12 +174,9 @@ impl Read {
         Ok(())
     }
 
-    fn held_keys(&self, now: u64) -> Places {
-        let mut held = self.open_keys();
-        held.retain(|at| {
-            self.wanted[*at].waits_for_leases() && self.wanted[*at].seen.holder(now).is_some()
-        });
-        held
+    fn open_keys(&self, matches: impl Fn(&Wanted) -> bool) -> Places {
+        let places = self.wanted.iter().enumerate();
+        places.filter(|(_, wanted)| wanted.is_open() && matches(wanted)).map(|(at, _)| at).collect()
     }
 
     /// Polls the headers until each key has lost the holder that it has now.
@@ -197,12 +206,12 @@ impl Read {
 
     /// Claims the keys that nobody holds. False if someone else was faster on any of them.
     async fn claim(&mut self) -> Result<bool, Unavailable> {
-        let (now, mut free) = (self.now()?, self.open_keys());
-        free.retain(|at| self.wanted[*at].seen.holder(now).is_none());
+        let now = self.now()?;
+        let free = self.open_keys(|wanted| wanted.seen.holder(now).is_none());
         if free.is_empty() {
             return Ok(true);
         }
-        let (mut ops, mut tokens) = (Ops::new(), smallvec::SmallVec::<[Token; 1]>::new());
+        let (mut ops, mut tokens) = (Ops::new(), SmallVec::<[Token; 1]>::new());
         for at in &free {
             let wanted = &mut self.wanted[*at];
             let (header, op) = wanted.claim(now + millis(LEASE));

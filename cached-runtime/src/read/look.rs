@@ -6,14 +6,11 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::lease::Seen;
 use super::{Purpose, Read, Wanted};
 use crate::entry::{Body, MAGIC, Nothing};
 use crate::family::FOREVER;
 use crate::local::{Answer, Outcome};
-use crate::store::{Op, Reply, Unavailable};
-
-pub(super) type Places = SmallVec<[usize; 1]>;
+use crate::store::{Op, Ops, Reply, Unavailable};
 
 /// An entry that will do, if its dependencies hold.
 pub(super) struct Candidate {
@@ -23,27 +20,25 @@ pub(super) struct Candidate {
 }
 
 impl Read {
-    /// The keys that this call leads and may take to L2.
-    pub(super) fn open_keys(&self) -> Places {
-        let is_open = |at: &usize| {
-            self.wanted[*at].flight.is_some() && self.wanted[*at].seen != Seen::OffLimits
-        };
-        (0..self.wanted.len()).filter(is_open).collect()
-    }
-
     /// Answers the keys whose entries are fresh, or stale for less than `grace`.
     pub(super) async fn look(&mut self, grace: Duration) -> Result<(), Unavailable> {
-        let open = self.open_keys();
-        let replies = self
-            .ask(open.iter().map(|at| Op::Get(self.wanted[*at].name.clone())).collect())
-            .await?;
+        let mut reads = Ops::new();
+        for wanted in self.wanted.iter().filter(|wanted| wanted.is_open()) {
+            reads.push(Op::Get(wanted.name.clone()));
+        }
+        let mut replies = self.ask(reads).await?.into_iter();
         let (now, read_at) = (self.now()?, self.woke);
         let mut candidates = SmallVec::<[Candidate; 1]>::new();
-        for (at, reply) in open.into_iter().zip(replies) {
+        for at in 0..self.wanted.len() {
+            let Some(reply) = self.wanted[at].is_open().then(|| replies.next()).flatten() else {
+                continue;
+            };
             self.wanted[at].note(&reply);
             self.family.absences.note(reply == Reply::Absent);
-            if let Reply::Found(entry) = reply {
-                candidates.extend(self.candidate(at, &entry, now, grace));
+            if let Reply::Found(entry) = reply
+                && let Some(candidate) = self.candidate(at, &entry, now, grace)
+            {
+                candidates.push(candidate);
             }
         }
         if candidates.iter().any(|candidate| !candidate.body.dependencies.is_empty()) {

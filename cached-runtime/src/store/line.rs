@@ -18,12 +18,14 @@ use crate::clock::millis;
 use crate::stats::Throttle;
 
 /// Batches that may be away at once, so that Redis works on one while we read another.
-const BATCHES_AWAY: usize = 3;
-const BATCH_OPS: usize = 128;
-const BATCH_BYTES: usize = 1 << 20;
+const BATCHES_AWAY: usize = 4;
+/// A batch is closed at this weight, about 180 reads or 35 fills of 1 KB. With heavier ones,
+/// Redis and this process take turns to wait.
+const BATCH_BYTES: usize = 48 << 10;
 
 /// A larger request goes in pieces, each with its own deadline.
 const REQUEST_OPS: usize = 1_000;
+const REQUEST_BYTES: usize = 1 << 20;
 
 /// Past this, callers go to their loaders and do not queue.
 const QUEUE_BYTES: usize = 64 << 20;
@@ -162,7 +164,9 @@ impl Line {
     /// The deadline counts from `asked`.
     pub async fn run(&self, mut ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
         let piece = next_piece(&mut ops);
-        if ops.is_empty() {
+        if piece.is_empty() {
+            Ok(Replies::new())
+        } else if ops.is_empty() {
             self.run_piece(piece, asked).await
         } else {
             Box::pin(self.run_pieces(piece, ops)).await
@@ -179,9 +183,6 @@ impl Line {
     }
 
     async fn run_piece(&self, ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
-        if ops.is_empty() {
-            return Ok(Replies::new());
-        }
         let waiting = Waiting::among(&self.callers);
         // A lone caller has nothing to merge with, and saves two hops between tasks.
         let request = if waiting.is_alone && self.is_usable() {
@@ -266,8 +267,9 @@ impl Line {
     /// Takes whatever has queued up, with no timer to wait for more.
     fn take_batch(&self, callers: &mut Vec<(usize, Option<oneshot::Sender<Replies>>)>) -> Vec<Op> {
         let mut queue = self.queue.lock();
-        let (mut ops, mut bytes) = (Vec::with_capacity(queue.requests.len().min(BATCH_OPS)), 0);
-        while ops.len() < BATCH_OPS && (bytes < BATCH_BYTES || ops.is_empty()) {
+        let (mut ops, mut bytes) =
+            (Vec::with_capacity(queue.requests.len().min(BATCH_BYTES / OP_OVERHEAD)), 0);
+        while bytes < BATCH_BYTES || ops.is_empty() {
             let Some(request) = queue.requests.pop_front() else { break };
             bytes += request.bytes;
             if !request.is_abandoned_read() {
@@ -306,7 +308,7 @@ impl Line {
 fn next_piece(ops: &mut Ops) -> Ops {
     let mut bytes = 0;
     let fits = |op: &&Op| {
-        let had_room = bytes < BATCH_BYTES;
+        let had_room = bytes < REQUEST_BYTES;
         bytes += op.bytes();
         had_room
     };
