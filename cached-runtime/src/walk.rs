@@ -80,13 +80,13 @@ pub(crate) fn walk<T: Serialize + ?Sized>(value: &T, sink: &mut impl Sink) -> Wa
 struct Walker<'s, S>(&'s mut S);
 
 impl<'s, S: Sink> Walker<'s, S> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn emit(self, atom: Atom<'_>) -> Walked {
         self.0.atom(atom);
         Ok(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn integer(self, negative: bool, magnitude: u128, size: usize) -> Walked {
         match u64::try_from(magnitude) {
             Ok(natural) if !negative => self.emit(Atom::Natural(natural, size)),
@@ -94,13 +94,13 @@ impl<'s, S: Sink> Walker<'s, S> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn named(self, name: &'static str) -> Self {
         self.0.atom(Atom::Type(name));
         self
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn group(self, group: Group) -> Items<'s, S> {
         Items { frame: self.0.open(group), pair: None, sink: self.0 }
     }
@@ -111,7 +111,7 @@ impl<'s, S: Sink> Walker<'s, S> {
         items.finish()
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn variant(self, name: &'static str, variant: &'static str) -> Items<'s, S> {
         let mut items = self.named(name).group(Group::Tuple);
         items.sink.atom(Atom::Variant(variant));
@@ -122,12 +122,12 @@ impl<'s, S: Sink> Walker<'s, S> {
 
 macro_rules! integers {
     ($($unsigned:ident $u:ty, $signed:ident $i:ty;)*) => {$(
-        #[inline(always)]
+        #[cfg_attr(not(debug_assertions), inline(always))]
         fn $unsigned(self, value: $u) -> Walked {
             self.integer(false, value.into(), size_of::<$u>())
         }
 
-        #[inline(always)]
+        #[cfg_attr(not(debug_assertions), inline(always))]
         fn $signed(self, value: $i) -> Walked {
             self.integer(value < 0, value.unsigned_abs().into(), size_of::<$i>())
         }
@@ -136,7 +136,7 @@ macro_rules! integers {
 
 /// Defines methods of the `Serializer`, all inlined so that a sink's `match` folds away.
 macro_rules! inlined {
-    ($($method:item)*) => { $(#[inline(always)] $method)* };
+    ($($method:item)*) => { $(#[cfg_attr(not(debug_assertions), inline(always))] $method)* };
 }
 
 type Name = &'static str;
@@ -260,14 +260,14 @@ struct Items<'s, S: Sink> {
 }
 
 impl<S: Sink> Items<'_, S> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
         walk(value, self.sink)?;
         self.sink.end_item(&mut self.frame);
         Ok(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn finish(self) -> Walked {
         self.sink.close(self.frame);
         Ok(())
@@ -332,7 +332,7 @@ items! {
 }
 
 /// A stable hash of a name from the source, simple enough for the compiler to fold: FNV-1a.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn name_hash(name: &'static str) -> u64 {
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     name.bytes().fold(0xcbf2_9ce4_8422_2325, step)

@@ -18,7 +18,8 @@ impl Cached<'_> {
         };
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
         let shape = quote!(__shape);
-        let (rules, begin, expiry) = (self.rules(), self.begin_call(&shape), self.expiry(&shape));
+        let (rules, begin, expiry) =
+            (self.computed_rules(), self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&self.options.shed_after)
             .map(|time| quote_spanned!(time.span=> .sheds()))
             .into_iter();
@@ -46,7 +47,7 @@ impl Cached<'_> {
             #(__batch #sheds;)*
             let __call = {
                 #settings
-                let __rules = || #rules;
+                #rules
                 let mut __call = ::core::option::Option::None;
                 for __id in #ids.iter() {
                     let #ids = __id;

@@ -127,15 +127,16 @@ impl Cached<'_> {
         }
     }
 
-    /// An expression of type `Rules`.
-    pub(super) fn rules(&self) -> TokenStream {
+    /// Binds `__rules` to a closure, if a TTL is an expression that each miss evaluates.
+    pub(super) fn computed_rules(&self) -> Option<TokenStream> {
         let support = self.scope.support;
         let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
             Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
             Ttl::Fixed(_) => None,
         });
-        let computed = computed.map(|(name, value)| quote!(#name: #value,));
-        quote!(#support::Rules { #(#computed)* ..__FAMILY.rules })
+        let fields: TokenStream = computed.map(|(name, value)| quote!(#name: #value,)).collect();
+        (!fields.is_empty())
+            .then(|| quote!(let __rules = || #support::Rules { #fields ..__FAMILY.rules };))
     }
 
     /// An expression of type `Call`, for values that `shape` describes.
@@ -156,11 +157,12 @@ impl Cached<'_> {
                 quote!(.with_codec(#automatic))
             }
         };
+        let rules = self.computed_rules().map_or(quote!(__FAMILY.rules), |_| quote!(__rules()));
         quote! {{
             let __value = #shape.value();
             let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(__value.in_memory() #codec)));
 
-            #support::Call::new(__cache, __site, __rules(), __type, __when, __generic_parts)
+            #support::Call::new(__cache, __site, &#rules, __type, __when, __generic_parts)
         }}
     }
 
@@ -184,7 +186,8 @@ impl Cached<'_> {
         let shape = quote!(__shape);
         let probe = quote!((&&&#support::probe::Probe::<#output>::NEW));
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
-        let (rules, begin, expiry) = (self.rules(), self.begin_call(&shape), self.expiry(&shape));
+        let (rules, begin, expiry) =
+            (self.computed_rules(), self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&options.shed_after).map(|time| quote_spanned!(time.span=> .sheds()));
         let can_fail =
             enabled(&options.stale_if_error).map(|time| quote_spanned!(time.span=> .can_fail()));
@@ -218,7 +221,7 @@ impl Cached<'_> {
                 #null_check
                 #settings
                 #prepare_missing
-                let __rules = || #rules;
+                #rules
                 #parts
                 if __when {
                     if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, #blamed_shape #make_missing) {

@@ -23,14 +23,14 @@ pub(crate) fn summarize<T: Serialize + ?Sized>(value: &T) -> Option<Summary> {
     walk(value, &mut summary).ok().map(|()| summary)
 }
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn mix(state: u64, word: u64) -> u64 {
     let mixed = (state.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9).rotate_left(31)
 }
 
 impl Summary {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn absorb(&mut self, tag: u64, word: u64, bytes: usize) {
         self.digest = mix(self.digest.wrapping_add(tag), word);
         self.bytes += bytes;
@@ -47,7 +47,7 @@ pub(crate) struct OpenGroup {
 impl Sink for Summary {
     type Frame = OpenGroup;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn atom(&mut self, atom: Atom<'_>) {
         match atom {
             Atom::Natural(value, size) => self.absorb(1, value, size),
@@ -73,19 +73,19 @@ impl Sink for Summary {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn open(&mut self, group: Group) -> OpenGroup {
         OpenGroup { group, before: std::mem::take(self), sum: 0 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn end_item(&mut self, open: &mut OpenGroup) {
         if open.group != Group::Tuple {
             open.sum = open.sum.wrapping_add(std::mem::take(&mut self.digest));
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn close(&mut self, open: OpenGroup) {
         let inside = std::mem::replace(self, open.before);
         match open.group {

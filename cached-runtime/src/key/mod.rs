@@ -98,14 +98,14 @@ pub trait PartVisitor {
 }
 
 impl Parts for () {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn visit(&self, _: &mut impl PartVisitor) -> Walked {
         Ok(())
     }
 }
 
 impl<T: Serialize, Rest: Parts> Parts for (T, Rest) {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn visit(&self, visitor: &mut impl PartVisitor) -> Walked {
         visitor.part(&self.0)?;
         self.1.visit(visitor)

@@ -33,7 +33,7 @@ pub(crate) struct Unpacked<'a, P> {
 
 impl<'a, P: Parts> Unpacked<'a, P> {
     /// `None` if a part fails to serialize.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn new(seed: &RandomState, parts: &'a P) -> Option<Self> {
         Some(Self { hash: pack(parts, seed.build_hasher())?.finish(), parts })
     }
@@ -44,7 +44,7 @@ impl<'a, P: Parts> Unpacked<'a, P> {
 }
 
 impl<P: Parts> papaya::Equivalent<Packed> for Unpacked<'_, P> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn equivalent(&self, packed: &Packed) -> bool {
         pack(self.parts, Rest(Some(&packed.bytes)))
             .is_some_and(|rest| rest.0.is_some_and(<[u8]>::is_empty))
@@ -64,13 +64,13 @@ impl Hash for Packed {
 }
 
 impl<P> Hash for Unpacked<'_, P> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn pack<O: Out>(parts: &impl Parts, out: O) -> Option<O> {
     let mut packer = Packer(out);
     parts.visit(&mut packer).ok().map(|()| packer.0)
@@ -80,13 +80,13 @@ fn pack<O: Out>(parts: &impl Parts, out: O) -> Option<O> {
 trait Out {
     fn bytes(&mut self, bytes: &[u8]);
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn word(&mut self, word: u64) {
         self.bytes(&word.to_le_bytes());
     }
 
     /// Says what follows, and how long it is.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn tag(&mut self, tag: &[u8]) {
         self.bytes(tag);
     }
@@ -101,7 +101,7 @@ impl Out for Bytes {
 /// It must be the `quality` hasher. Under about one seed in 2,000 the fast one clusters
 /// consecutive ids, and papaya then reallocates a table of the same size without end.
 impl Out for FoldHasher<'static> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn bytes(&mut self, bytes: &[u8]) {
         // The hasher's own loop is made for long input, and is not inlined.
         match (bytes.as_chunks::<16>().0, bytes.last_chunk::<16>()) {
@@ -113,12 +113,12 @@ impl Out for FoldHasher<'static> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn word(&mut self, word: u64) {
         self.write_u64(word);
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn tag(&mut self, tag: &[u8]) {
         self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
     }
@@ -128,7 +128,7 @@ impl Out for FoldHasher<'static> {
 struct Rest<'a>(Option<&'a [u8]>);
 
 impl Out for Rest<'_> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn bytes(&mut self, bytes: &[u8]) {
         self.0 = self.0.and_then(|rest| rest.strip_prefix(bytes));
     }
@@ -138,7 +138,7 @@ impl Out for Rest<'_> {
 struct Packer<O>(O);
 
 impl<O: Out> Packer<O> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn put<const N: usize>(&mut self, tag: u8, words: [u64; N]) {
         self.0.tag(&[tag]);
         for word in words {
@@ -146,7 +146,7 @@ impl<O: Out> Packer<O> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn put_bytes(&mut self, tag: u8, bytes: &[u8]) {
         // One word, which a hit compares in a register.
         let len = bytes.len().min(LONGEST_TEXT + 1) as u32;
@@ -160,7 +160,7 @@ impl<O: Out> Packer<O> {
 }
 
 impl<O: Out> PartVisitor for Packer<O> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
         walk(part, self)
     }
@@ -170,7 +170,7 @@ impl<O: Out> Sink for Packer<O> {
     const SORTS: bool = true;
     type Frame = ();
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn atom(&mut self, atom: Atom<'_>) {
         match atom {
             Atom::Natural(value, _) => self.put(1, [value]),
@@ -190,15 +190,15 @@ impl<O: Out> Sink for Packer<O> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn open(&mut self, group: Group) {
         self.put(if group == Group::Map { 13 } else { 14 }, []);
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn end_item(&mut self, (): &mut ()) {}
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn close(&mut self, (): ()) {
         self.put(15, []);
     }

@@ -136,12 +136,12 @@ impl Read {
     pub fn new(
         core: &Arc<Core>,
         site: &'static Site,
-        rules: Rules,
+        rules: &Rules,
         value_type: ValueType,
         purpose: Purpose,
     ) -> Box<Self> {
         Box::new(Self {
-            family: core.family(site.family, &rules),
+            family: core.family(site.family, rules),
             parent: Frame::enclosing(core),
             core: core.clone(),
             site,

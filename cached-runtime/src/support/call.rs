@@ -67,7 +67,7 @@ impl Call {
     pub fn new(
         cache: Option<&Cache>,
         site: &'static Site,
-        rules: Rules,
+        rules: &Rules,
         value_type: ValueType,
         when: bool,
         generic_parts: &str,

@@ -87,7 +87,7 @@ impl<F, R, V, A> Unpin for Load<F, R, V, A> {}
 
 impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
     pub fn new(call: Call, shape: Shape<R, V>, absence: A, loader: F) -> Self {
-        Self { loader: Box::pin(loader), shell: Shell::new(call, shape, absence) }
+        Self { shell: Shell::new(call, shape, absence), loader: Box::pin(loader) }
     }
 
     /// Like awaiting it, but with a stale value in place of an error, if there is one.

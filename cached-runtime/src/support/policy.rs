@@ -144,7 +144,7 @@ impl Cache {
             .with_codec(Codec::automatic::<T>())
             .with_serialize::<T>()
             .with_debug::<T>();
-        let mut call = Call::new(Some(self), policy.site, policy.rules, value_type, true, "");
+        let mut call = Call::new(Some(self), policy.site, &policy.rules, value_type, true, "");
         call.want_rendered(key);
         Load::new(call, shape, (), async move { loader().await }).await
     }
