@@ -8,11 +8,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::Runtime;
 use tokio::task::{JoinSet, coop};
 
 use crate::database;
 use crate::peers::{Peer, Shared};
+use crate::server::Server;
 
 pub const CALLERS: usize = 256;
 
@@ -84,6 +86,20 @@ pub async fn read_all<P: Shared>(callers: usize, ids: Range<u64>, peer: &Arc<P>)
         |peer, id| async move { database::check(id, peer.get(&id).await?.row) },
     )
     .await
+}
+
+/// Microseconds for each of `calls`: on the clock, of this process's processor time, and of Redis's.
+pub async fn metered(
+    redis: &Server,
+    calls: u64,
+    work: impl Future<Output = Result<f64>>,
+) -> Result<[f64; 3]> {
+    let own_time =
+        || anyhow::Ok(Duration::try_from(clock_gettime(ClockId::ProcessCPUTime))?.as_secs_f64());
+    let (in_redis, own) = (redis.processor_time()?, own_time()?);
+    let on_the_clock = work.await?;
+    let (own, in_redis) = (own_time()? - own, redis.processor_time()? - in_redis);
+    Ok([on_the_clock, 1e6 * own / calls as f64, 1e6 * in_redis / calls as f64])
 }
 
 /// Nanoseconds per call, as each thread sees it. There is one thread per list of indices into

@@ -70,6 +70,12 @@ impl Server {
         Ok(self.info("stats", "keyspace_hits")?.parse()?)
     }
 
+    /// The processor time that it has used, in seconds.
+    pub fn processor_time(&self) -> Result<f64> {
+        let seconds = |field| anyhow::Ok(self.info("cpu", field)?.parse::<f64>()?);
+        Ok(seconds("used_cpu_user")? + seconds("used_cpu_sys")?)
+    }
+
     /// Stops the process for good, leaving its connections open.
     pub fn freeze(&self) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.process), Signal::STOP)?)

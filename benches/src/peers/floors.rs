@@ -62,7 +62,7 @@ impl Peer<u64, Item> for BareRedis {
 impl Shared for BareRedis {
     const PROFILE: Profile = Profile {
         name: "bare fred GET (floor)",
-        kind: Kind::Floor,
+        kind: Kind::Yardstick,
         locks: false,
         broadcasts: false,
     };

@@ -56,14 +56,14 @@ pub struct Profile {
 pub enum Kind {
     TwoLevel,
     RedisOnly,
-    /// Not a cache library: the least that the work can cost.
-    Floor,
+    /// Not a peer: it shows what a part of the work costs.
+    Yardstick,
 }
 
 /// Work for any cache on Redis, which yields `N` figures.
 pub trait Workload<const N: usize>: Sync {
     fn admits(&self, profile: Profile) -> bool {
-        profile.kind != Kind::Floor
+        profile.kind != Kind::Yardstick
     }
 
     /// Runs once for each peer, before the first round.
@@ -85,6 +85,7 @@ pub fn enter_all<const N: usize>(
         enter::<multi_tier::MultiTier, N>(work)?,
         enter::<amalgam::Amalgam<Item>, N>(work)?,
         enter::<cachekit::Kit, N>(work)?,
+        enter::<ours::L2Alone, N>(work)?,
         enter::<floors::BareRedis, N>(work)?,
     ];
     Ok(entries.into_iter().flatten().unzip())

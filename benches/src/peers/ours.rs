@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use cached_runtime::{Cache, FamilyStats, key, two_level_cached};
+use cached_runtime::{Cache, FamilyStats, Mode, key, two_level_cached};
 use uuid::Uuid;
 
 use super::{Kind, Peer, Profile, Shared};
@@ -81,6 +81,30 @@ impl Shared for Instance {
     async fn invalidate(&self, id: u64) -> Result<()> {
         self.0.invalidate(key!("product:<id>")).await;
         Ok(())
+    }
+}
+
+/// An instance that keeps nothing in memory, like a cache on Redis alone.
+pub struct L2Alone(Instance);
+
+impl Peer<u64, Item> for L2Alone {
+    fn get(&self, id: &u64) -> impl Future<Output = Result<Item>> + Send {
+        self.0.get(id)
+    }
+}
+
+impl Shared for L2Alone {
+    const PROFILE: Profile =
+        Profile { name: "ours, with L1 off", kind: Kind::Yardstick, ..Instance::PROFILE };
+
+    async fn connect(url: &str) -> Result<Arc<Self>> {
+        let cache = connect(url).await?;
+        cache.set_mode(Mode::L2Only);
+        Ok(Arc::new(Self(Instance(cache))))
+    }
+
+    async fn invalidate(&self, id: u64) -> Result<()> {
+        self.0.invalidate(id).await
     }
 }
 

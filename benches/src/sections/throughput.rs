@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::bench::Bench;
 use crate::chart::Chart;
 use crate::database::{self, expect_loads, fresh_ids};
-use crate::measure::{CALLERS, crowd, micros, read_all};
+use crate::measure::{CALLERS, crowd, metered, micros, read_all};
 use crate::peers::ours::Instance;
 use crate::peers::{Kind, Profile, Shared, Workload, compare};
 use crate::report::{Table, Target, figure, times};
@@ -26,7 +26,7 @@ struct L2Hits<'a> {
     ids: Range<u64>,
 }
 
-impl Workload<1> for L2Hits<'_> {
+impl Workload<3> for L2Hits<'_> {
     fn admits(&self, _: Profile) -> bool {
         true
     }
@@ -37,15 +37,16 @@ impl Workload<1> for L2Hits<'_> {
         writer.close().await
     }
 
-    async fn sample<P: Shared>(&self) -> Result<[f64; 1]> {
+    async fn sample<P: Shared>(&self) -> Result<[f64; 3]> {
         let reader = P::connect(&self.redis.url()).await?;
         let before = self.redis.keys_read()?;
-        let micros = expect_loads(0, read_all(self.callers, self.ids.clone(), &reader)).await?;
-        let read = self.redis.keys_read()? - before;
         let calls = self.ids.end - self.ids.start;
+        let reads = expect_loads(0, read_all(self.callers, self.ids.clone(), &reader));
+        let micros = metered(self.redis, calls, reads).await?;
+        let read = self.redis.keys_read()? - before;
         ensure!(read >= calls, "only {read} of {calls} calls read Redis");
         reader.close().await?;
-        Ok([micros])
+        Ok(micros)
     }
 }
 
@@ -55,15 +56,15 @@ struct ColdMisses<'a> {
     count: u64,
 }
 
-impl Workload<1> for ColdMisses<'_> {
-    async fn sample<P: Shared>(&self) -> Result<[f64; 1]> {
+impl Workload<3> for ColdMisses<'_> {
+    async fn sample<P: Shared>(&self) -> Result<[f64; 3]> {
         self.redis.flush()?;
         let peer = P::connect(&self.redis.url()).await?;
         let reads = read_all(CALLERS, fresh_ids(self.count), &peer);
-        let micros = expect_loads(self.count, reads).await?;
+        let micros = metered(self.redis, self.count, expect_loads(self.count, reads)).await?;
         let stored: u64 = self.redis.run("DBSIZE")?;
         ensure!(stored >= self.count, "only {stored} values reached Redis");
-        Ok([micros])
+        Ok(micros)
     }
 }
 
@@ -74,12 +75,12 @@ struct Invalidations<'a> {
     count: u64,
 }
 
-impl Workload<1> for Invalidations<'_> {
+impl Workload<3> for Invalidations<'_> {
     fn admits(&self, profile: Profile) -> bool {
-        profile.broadcasts
+        profile.broadcasts && profile.kind != Kind::Yardstick
     }
 
-    async fn sample<P: Shared>(&self) -> Result<[f64; 1]> {
+    async fn sample<P: Shared>(&self) -> Result<[f64; 3]> {
         self.redis.flush()?;
         let url = self.redis.url();
         let (holder, writer) = (P::connect(&url).await?, P::connect(&url).await?);
@@ -89,20 +90,20 @@ impl Workload<1> for Invalidations<'_> {
         read_all(CALLERS, ids.clone(), &holder).await?;
         database::write();
 
-        let start = Instant::now();
-        crowd(
-            CALLERS,
-            ids.clone(),
-            &writer,
-            |writer, id| async move { writer.invalidate(id).await },
-        )
-        .await?;
-        let last = ids.end - 1;
-        while database::check(last, holder.get(&last).await?.row).is_err() {
-            ensure!(start.elapsed() < Duration::from_secs(10), "no notice came");
-            yield_now().await;
-        }
-        let elapsed = micros(start.elapsed());
+        let dropping = async {
+            let start = Instant::now();
+            crowd(CALLERS, ids.clone(), &writer, |writer, id| async move {
+                writer.invalidate(id).await
+            })
+            .await?;
+            let last = ids.end - 1;
+            while database::check(last, holder.get(&last).await?.row).is_err() {
+                ensure!(start.elapsed() < Duration::from_secs(10), "no notice came");
+                yield_now().await;
+            }
+            Ok(micros(start.elapsed()) / self.count as f64)
+        };
+        let micros = metered(self.redis, self.count, dropping).await?;
 
         // The last key stood for all of them, so check a share of the others. A peer that has lost
         // notices keeps its figure; ours promises better.
@@ -113,7 +114,7 @@ impl Workload<1> for Invalidations<'_> {
             Err(error) => eprintln!("{}, 200 ms after invalidating: {error}", P::PROFILE.name),
             Ok(_) => {}
         }
-        Ok([elapsed / self.count as f64])
+        Ok(micros)
     }
 }
 
@@ -123,7 +124,7 @@ pub fn l2_hits(bench: &Bench) -> Result<()> {
     let target = |peer: Profile| match peer.kind {
         Kind::TwoLevel => Some(2.0),
         Kind::RedisOnly => Some(1.5),
-        Kind::Floor => None,
+        Kind::Yardstick => None,
     };
     rates(bench, "L2 hit", "l2-hit", &work, target)
 }
@@ -144,26 +145,28 @@ fn rates(
     bench: &Bench,
     what: &str,
     chart: &str,
-    work: &impl Workload<1>,
+    work: &impl Workload<3>,
     target: impl Fn(Profile) -> Option<f64>,
 ) -> Result<()> {
     let results = compare(bench, what, ROUNDS, work)?;
     let mut table = Table::new(
         &format!("{what}, {CALLERS} callers"),
-        "Thousands of calls a second, with 1 KB values.",
-        &["Cache", "Rate", "Our lead", "Target"],
+        "Thousands of calls a second, with 1 KB values, and the processor time of one call.",
+        &["Cache", "Rate", "Client µs", "Redis µs", "Our lead", "Target"],
     );
-    let (us, [ours]) = results[0];
-    table.row([us.name.into(), figure(1e3 / ours)]);
-    for &(peer, [micros]) in &results[1..] {
-        let lead = micros / ours;
-        let verdict = target(peer).map(|least| bench.judge(lead, Target::AtLeast(least)));
-        let cells = [peer.name.into(), figure(1e3 / micros), times(lead)];
-        table.row(cells.into_iter().chain(verdict));
+    let (_, [ours, ..]) = results[0];
+    for (place, &(peer, [micros, client, redis])) in results.iter().enumerate() {
+        let mut cells = vec![peer.name.into(), figure(1e3 / micros), figure(client), figure(redis)];
+        if place > 0 {
+            let lead = micros / ours;
+            cells.push(times(lead));
+            cells.extend(target(peer).map(|least| bench.judge(lead, Target::AtLeast(least))));
+        }
+        table.row(cells);
     }
     bench.print(&table);
     let title = &format!("{what}: thousands of calls a second ({CALLERS} callers; more is better)");
-    let bar = |&(peer, [micros]): &(Profile, [f64; 1])| (peer.name, 1e3 / micros);
+    let bar = |&(peer, [micros, ..]): &(Profile, [f64; 3])| (peer.name, 1e3 / micros);
     let bars = results.iter().map(bar).collect();
     bench.draw(chart, &Chart { title, bars })
 }
@@ -177,8 +180,8 @@ pub fn l2_hits_alone(bench: &Bench) -> Result<()> {
         "Microseconds per call, with 1 KB values.",
         &["Cache", "Time", "Over the bare GET", "Target"],
     );
-    let (_, [floor]) = results[results.len() - 1];
-    for (place, &(peer, [micros])) in results.iter().enumerate() {
+    let (_, [floor, ..]) = results[results.len() - 1];
+    for (place, &(peer, [micros, ..])) in results.iter().enumerate() {
         let ratio = micros / floor;
         let verdict = (place == 0).then(|| bench.judge(ratio, Target::AtMost(1.15)));
         let cells = [peer.name.into(), figure(micros), times(ratio)];
