@@ -27,15 +27,10 @@ impl Deadline {
         Some(Self { surely_ahead, expires: now + ttl })
     }
 
-    /// Takes the fields apart, so that a hit need not load the second.
-    #[inline]
-    pub fn is_ahead(surely_ahead: u64, expires: &Instant) -> bool {
-        #[cold]
-        fn is_just_ahead(expires: &Instant) -> bool {
-            Instant::now() < *expires
-        }
+    /// Takes that field of a deadline. If not, only the precise clock can tell.
+    #[inline(always)]
+    pub fn is_surely_ahead(surely_ahead: u64) -> bool {
         coarsetime::Instant::now_without_cache_update().as_ticks() < surely_ahead
-            || is_just_ahead(expires)
     }
 }
 

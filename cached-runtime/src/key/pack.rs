@@ -15,6 +15,8 @@ use crate::walk::{Atom, Group, Sink, Unserializable, Walked, name_hash, walk};
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
 const LONGEST_TEXT: usize = 4_096;
 
+const NATURAL: u8 = 1;
+
 /// Four integers, two UUIDs or a string of 36 bytes fit inline.
 type Bytes = SmallVec<[u8; 40]>;
 
@@ -104,12 +106,12 @@ impl Out for FoldHasher<'static> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn bytes(&mut self, bytes: &[u8]) {
         // The hasher's own loop is made for long input, and is not inlined.
-        match (bytes.as_chunks::<16>().0, bytes.last_chunk::<16>()) {
-            (whole, Some(last)) => {
-                whole.iter().for_each(|chunk| self.write_u128(u128::from_le_bytes(*chunk)));
-                self.write_u128(u128::from_le_bytes(*last));
-            }
-            _ => self.write(bytes),
+        let (whole, rest) = bytes.as_chunks::<16>();
+        whole.iter().for_each(|chunk| self.write_u128(u128::from_le_bytes(*chunk)));
+        match bytes.last_chunk::<16>() {
+            Some(_) if rest.is_empty() => {}
+            Some(last) => self.write_u128(u128::from_le_bytes(*last)),
+            None => self.write(bytes),
         }
     }
 
@@ -120,7 +122,10 @@ impl Out for FoldHasher<'static> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn tag(&mut self, tag: &[u8]) {
-        self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
+        // Without theirs, two integers take no longer to hash than one.
+        if tag != [NATURAL] {
+            self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
+        }
     }
 }
 
@@ -173,7 +178,7 @@ impl<O: Out> Sink for Packer<O> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn atom(&mut self, atom: Atom<'_>) {
         match atom {
-            Atom::Natural(value, _) => self.put(1, [value]),
+            Atom::Natural(value, _) => self.put(NATURAL, [value]),
             Atom::Wide(negative, value, _) => {
                 self.put(if negative { 0 } else { 2 }, [value as u64, (value >> 64) as u64]);
             }

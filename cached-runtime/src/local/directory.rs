@@ -99,7 +99,7 @@ impl Directory {
 
     pub fn entry(&self, site: &Site, key: &Packed) -> Option<Answer> {
         let (id, value) = self.index.table(site)?.get(key)?;
-        self.index.count(id);
+        self.index.count(&id);
         let dependencies =
             self.holders.get(id)?.dependencies.iter().map(|name| (name.clone(), None));
         Some(Answer { value, dependencies: dependencies.collect(), is_untracked: false })

@@ -95,16 +95,16 @@ impl Index {
     }
 
     #[inline(always)]
-    pub(super) fn count(&self, id: Id) {
+    pub(super) fn count(&self, id: &Id) {
         if self.wanted.load(Ordering::Relaxed) > 0 {
             self.sample(id);
         }
     }
 
     #[cold]
-    fn sample(&self, id: Id) {
+    fn sample(&self, id: &Id) {
         self.wanted.fetch_sub(1, Ordering::Relaxed);
-        let _ = self.samples.push(id);
+        let _ = self.samples.push(*id);
     }
 
     pub(super) fn next_sample(&self) -> Option<Id> {

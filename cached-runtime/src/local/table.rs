@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use papaya::{Equivalent, ResizeMode};
 use seize::{Collector, Guard};
@@ -41,9 +41,10 @@ pub(crate) trait AnyTable: Any + Send + Sync {
 /// What a hit reads comes first, next to the key.
 #[repr(C)]
 struct Slot<V> {
+    /// Zero once it is dead, so that a hit has one thing to check.
+    surely_ahead: AtomicU64,
     is_dead: AtomicBool,
     is_null: bool,
-    surely_ahead: u64,
     value: Result<V, Nothing>,
     id: Id,
     expires: Instant,
@@ -52,8 +53,12 @@ struct Slot<V> {
 impl<V> Slot<V> {
     #[inline(always)]
     fn is_live(&self) -> bool {
-        !self.is_dead.load(Ordering::Acquire)
-            && Deadline::is_ahead(self.surely_ahead, &self.expires)
+        Deadline::is_surely_ahead(self.surely_ahead.load(Ordering::Acquire)) || self.is_just_live()
+    }
+
+    #[cold]
+    fn is_just_live(&self) -> bool {
+        !self.is_dead.load(Ordering::Acquire) && Instant::now() < self.expires
     }
 }
 
@@ -96,12 +101,12 @@ impl<V: Cacheable> Table<V> {
     pub fn hit<R>(
         &self,
         key: &(impl Equivalent<Packed> + Hash),
-        read: impl FnOnce(Id, &Result<V, Nothing>) -> Option<R>,
+        read: impl FnOnce(&Id, &Result<V, Nothing>) -> Option<R>,
     ) -> Option<R> {
         let guard = self.slots.guard();
         let slot = self.slots.get(key, &guard).filter(|slot| slot.is_live())?;
         self.counters.fast_hits.count(guard.thread_id(), slot.is_null);
-        read(slot.id, &slot.value)
+        read(&slot.id, &slot.value)
     }
 }
 
@@ -115,7 +120,7 @@ impl<V: Cacheable> AnyTable for Table<V> {
     }
 
     fn get(&self, key: &Packed) -> Option<(Id, Value)> {
-        self.hit(key, |id, value| match value {
+        self.hit(key, |&id, value| match value {
             Ok(value) => Some((id, Arc::new(value.clone()) as Value)),
             Err(nothing) => Some((id, Arc::new(*nothing) as Value)),
         })
@@ -130,13 +135,21 @@ impl<V: Cacheable> AnyTable for Table<V> {
         deadline: Deadline,
     ) -> Option<Id> {
         let (value, Deadline { surely_ahead, expires }) = (Nothing::unless(value)?, deadline);
-        let slot = Slot { is_dead: false.into(), is_null, surely_ahead, value, id, expires };
+        let slot = Slot {
+            is_dead: false.into(),
+            is_null,
+            surely_ahead: surely_ahead.into(),
+            value,
+            id,
+            expires,
+        };
         self.slots.pin().insert(key, slot).map(|replaced| replaced.id)
     }
 
     fn kill(&self, key: &Packed, id: Id) {
         if let Some(slot) = self.slots.pin().get(key).filter(|slot| slot.id == id) {
-            slot.is_dead.store(true, Ordering::SeqCst);
+            slot.is_dead.store(true, Ordering::Release);
+            slot.surely_ahead.store(0, Ordering::SeqCst);
         }
     }
 
