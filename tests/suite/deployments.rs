@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cached_runtime::{Breaker, Cache, CacheBuilder, Invalidation, L2State, Mode, two_level_cached};
 use futures_util::future::join_all;
+use rcgen::{CertifiedKey, KeyPair};
 use test_servers::{Cluster, Port, Redis, Sentinel};
 
 use crate::outages::{breaker, delivered};
@@ -136,6 +137,49 @@ async fn cluster_while_a_slot_moves() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn cluster_with_a_failover_of_the_only_node_in_its_url() {
+    let (mut cluster, db) = (Cluster::start(), Db::with_rows(2));
+    let replica = cluster.replicate(0);
+    // The first node has this tag's slot.
+    let cache = patient(&cluster.url()).namespace("{b}").build().await.unwrap();
+    db.read(&cache, 1).await;
+    let copied = || replica.command(&["CLUSTER", "COUNTKEYSINSLOT", "3300"]);
+    eventually("the replica has it", async || copied() == "1").await;
+    cluster.nodes[0].kill();
+    db.set(1, 11);
+    assert_eq!(cache.invalidate("row:1").await, Invalidation::Queued);
+    delivered(&cache).await;
+    assert_eq!((copied(), db.read(&cache, 1).await, copied()), ("0".into(), Some(11), "1".into()));
+}
+
+#[tokio::test]
+async fn sentinel_and_its_primary_each_take_their_own_login() {
+    let group = Sentinel::start();
+    for (server, name) in [(&group.sentinel, "watch"), (&group.servers[0], "shop")] {
+        assert_eq!(
+            server.command(&[
+                "ACL",
+                "SETUSER",
+                name,
+                "on",
+                &format!(">{name}-secret"),
+                "+@all",
+                "~*",
+                "&*"
+            ]),
+            "OK"
+        );
+    }
+    let url = group.url().replace("//", "//shop:shop-secret@")
+        + "&sentinelUsername=watch&sentinelPassword=watch-secret";
+    assert_works(patient(&url)).await;
+    for wrong in ["shop-secret", "watch-secret"] {
+        let error = patient(&url.replace(wrong, "mistyped")).build().await.unwrap_err().to_string();
+        assert!(error.contains("WRONGPASS") && !error.contains("mistyped"), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn sentinel_with_a_failover_that_loses_a_delete() {
     let (mut group, db) = (Sentinel::start(), Db::with_rows(2));
     assert_works(patient(&group.url()).namespace("first")).await;
@@ -165,18 +209,46 @@ async fn sentinel_with_a_failover_that_loses_a_delete() {
     assert!(error.to_string().contains("no primary named \"other\""), "{error}");
 }
 
-#[tokio::test]
-async fn tls() {
-    let (directory, port) = (tempfile::tempdir().unwrap(), Port::reserve());
-    let [own, other] =
-        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+/// A server with a TLS port, its URL, and the self-signed certificate that it also trusts.
+fn with_tls(clients_need_certificates: &str) -> (Redis, String, CertifiedKey<KeyPair>, Port) {
+    let (directory, port, own) = (tempfile::tempdir().unwrap(), Port::reserve(), certificate());
     let file = |name: &str, pem: String| {
         std::fs::write(directory.path().join(name), pem).unwrap();
         format!("tls-{name}-file {}", directory.path().join(name).display())
     };
-    let (cert, key) = (file("cert", own.cert.pem()), file("key", own.signing_key.serialize_pem()));
-    let redis = Redis::with(&[&format!("tls-port {port}"), "tls-auth-clients no", &cert, &key]);
-    let url = format!("rediss://127.0.0.1:{port}");
+    let redis = Redis::with(&[
+        &format!("tls-port {port}\ntls-auth-clients {clients_need_certificates}"),
+        &file("cert", own.cert.pem()),
+        &file("ca-cert", own.cert.pem()),
+        &file("key", own.signing_key.serialize_pem()),
+    ]);
+    (redis, format!("rediss://127.0.0.1:{port}"), own, port)
+}
+
+fn certificate() -> CertifiedKey<KeyPair> {
+    rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap()
+}
+
+#[tokio::test]
+async fn tls_with_a_client_certificate() {
+    let (_redis, url, own, _port) = with_tls("yes");
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(own.cert.der().clone()).unwrap();
+    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+    let config = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_client_auth_cert(
+            vec![own.cert.der().clone()],
+            own.signing_key.serialize_der().try_into().unwrap(),
+        );
+    assert_works(patient(&url).tls_config(config.unwrap())).await;
+}
+
+#[tokio::test]
+async fn tls() {
+    let ((redis, url, own, _port), other) = (with_tls("no"), certificate());
     assert_works(patient(&url).tls_ca(own.cert.pem())).await;
 
     let error = patient(&url).tls_ca(other.cert.pem()).build().await.unwrap_err();
@@ -188,7 +260,7 @@ async fn tls() {
 #[tokio::test]
 async fn a_rediss_url_never_connects_in_plain_text() {
     let (redis, db) = (Redis::start(), Db::with_rows(2));
-    let authority = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap().cert.pem();
+    let authority = certificate().cert.pem();
     let builder =
         Cache::builder().redis(redis.url().replace("redis:", "rediss:")).tls_ca(authority);
     if let Ok(cache) = builder.build().await {
@@ -223,6 +295,29 @@ async fn the_manuals_acl_line_works_and_nothing_in_it_is_spare() {
             ),
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_manuals_further_acl_rules_are_enough() {
+    let as_shop = |servers: &[Redis], purpose: &str, url: String| {
+        let mut rows = include_str!("../../docs/operating.md").lines();
+        let row = rows
+            .find(|row| row.starts_with("| `") && row.contains(purpose))
+            .unwrap()
+            .replace('\\', "");
+        let mut line = smallest_acl();
+        line.extend(row.split('`').nth(1).unwrap().split(' '));
+        for server in servers {
+            server.command(&["ACL", "DELUSER", "shop"]);
+            assert_eq!(server.command(&line), "OK");
+        }
+        patient(&url.replace("//", "//shop:secret@")).namespace("shop")
+    };
+    let (single, cluster) = ([Redis::start()], Cluster::start());
+    assert_works(as_shop(&single, "A database number", single[0].url() + "/3")).await;
+    assert_works(as_shop(&single, "`client_tracking`.", single[0].url()).client_tracking(true))
+        .await;
+    assert_works(as_shop(&cluster.nodes, "A Cluster.", cluster.url())).await;
 }
 
 #[tokio::test]

@@ -1,6 +1,8 @@
 //! P5 and P9: a hit equals what was loaded, and other programs' values are left alone.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use cached_runtime::{Mode, two_level_cached};
 use serde::{Deserialize, Serialize};
@@ -100,6 +102,52 @@ async fn a_skipped_field_that_holds_something_keeps_the_value_out_of_l2() {
         .hash
         .clone()));
     assert!(!travels!("values:skip-nan", WithNan, WithNan(f64::NAN, 2), |v| v.1));
+}
+
+#[tokio::test]
+async fn a_skipped_field_is_found_in_a_type_with_neither_eq_nor_debug() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Account {
+        id: u32,
+        #[serde(skip)]
+        hash: String,
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Pair(u64, #[serde(skip)] u8);
+    #[derive(Clone, Serialize, Deserialize)]
+    enum Owner {
+        Nobody,
+        Team { name: char, members: Vec<Option<Arc<Account>>> },
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Page {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
+        padded: (u64, u8),
+        took: Duration,
+        awkward: Awkward,
+        owner: Owner,
+    }
+    fn account() -> Account {
+        Account { id: 1, hash: "x".into() }
+    }
+    fn page(owner: Owner) -> Page {
+        Page { note: None, padded: (1, 2), took: Duration::MAX, awkward: awkward(), owner }
+    }
+    let hashes = |page: &Page| match &page.owner {
+        Owner::Team { members, .. } => members.iter().flatten().map(|a| a.hash.clone()).collect(),
+        Owner::Nobody => Vec::new(),
+    };
+
+    assert!(!travels!("values:blind", Account, account(), |v| v.hash.clone()));
+    assert!(!travels!("values:blind-pair", Pair, Pair(1, 2), |v| v.1));
+    assert!(travels!("values:blind-whole", Page, page(Owner::Nobody), hashes));
+    assert!(!travels!(
+        "values:blind-deep",
+        Page,
+        page(Owner::Team { name: 'a', members: vec![None, Some(account().into())] }),
+        hashes
+    ));
 }
 
 #[tokio::test]

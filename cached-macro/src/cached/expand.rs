@@ -160,7 +160,7 @@ impl Cached<'_> {
         let rules = self.computed_rules().map_or(quote!(__FAMILY.rules), |_| quote!(__rules()));
         quote! {{
             let __value = #shape.value();
-            let __type = (&&__value).__serialize((&&__value).__compare((&&__value).__debug(__value.in_memory() #codec)));
+            let __type = (&&__value).__serialize((&&&&&__value).__compare(__value.in_memory() #codec));
 
             #support::Call::new(__cache, __site, &#rules, __type, __when, __generic_parts)
         }}

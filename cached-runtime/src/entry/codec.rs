@@ -73,8 +73,9 @@ mod compact {
 }
 
 /// MessagePack with field names, in the mode that the most serde attributes survive.
-mod named {
+pub(super) mod named {
     use super::{Any, Arc, Storable, Value};
+    use crate::entry::hidden;
 
     pub fn encode<T: Storable>(value: &dyn Any, out: &mut Vec<u8>) -> Option<()> {
         let mut out = rmp_serde::Serializer::new(out).with_struct_map().with_human_readable();
@@ -84,5 +85,12 @@ mod named {
     pub fn decode<T: Storable>(bytes: &[u8]) -> Option<Value> {
         let mut input = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
         Some(Arc::new(T::deserialize(&mut input).ok()?))
+    }
+
+    pub fn has_hidden_field<T: Storable>(value: &dyn Any) -> bool {
+        let mut bytes = Vec::new();
+        encode::<T>(value, &mut bytes);
+        let mut input = rmp_serde::Deserializer::from_read_ref(&bytes).with_human_readable();
+        hidden::has_hidden_field::<T>(&mut input)
     }
 }

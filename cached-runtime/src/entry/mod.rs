@@ -5,6 +5,7 @@ mod body;
 mod codec;
 mod digest;
 mod header;
+mod hidden;
 mod value;
 
 pub(crate) use body::{Body, MAX_DEPENDENCIES, seal_for};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::codec::named;
 use super::{Codec, Summary, summarize};
 use crate::walk::Chunks;
 
@@ -91,12 +91,21 @@ pub struct ValueType {
     summarize: Option<Summarize>,
     equal: Option<Equal>,
     debug: Option<AsDebug>,
+    has_hidden_field: Option<fn(&dyn Any) -> bool>,
 }
 
 impl ValueType {
     pub fn of<T>() -> Self {
         let (name, size) = (type_name::<T>(), size_of::<T>());
-        Self { name, size, codec: None, summarize: None, equal: None, debug: None }
+        Self {
+            name,
+            size,
+            codec: None,
+            summarize: None,
+            equal: None,
+            debug: None,
+            has_hidden_field: None,
+        }
     }
 
     pub fn with_codec(self, codec: Codec) -> Self {
@@ -115,7 +124,12 @@ impl ValueType {
         Self { debug: Some(|value| Some(value.downcast_ref::<T>()?)), ..self }
     }
 
-    /// Whether a field that serde skips would be noticed.
+    /// For a type that has neither `PartialEq` nor `Debug`.
+    pub fn with_size_check<T: Storable>(self) -> Self {
+        Self { has_hidden_field: Some(named::has_hidden_field::<T>), ..self }
+    }
+
+    /// Whether any field that serde skips would be noticed.
     pub(crate) fn is_comparable(&self) -> bool {
         self.equal.is_some() || self.debug.is_some()
     }
@@ -184,6 +198,7 @@ impl ValueType {
             Some(equal) if equal(value, copy) => true,
             // A NaN makes a value differ from itself, and then `==` says nothing.
             Some(equal) if equal(value, value) => false,
+            _ if self.has_hidden_field.is_some_and(|has_one| has_one(value)) => false,
             _ => {
                 let digest = |value| self.debug_summary(value).map(|summary| summary.digest);
                 digest(value) == digest(copy)

@@ -125,7 +125,7 @@ impl Read {
             self.family.blind_warning.call_once(|| {
                 tracing::warn!(
                     template = self.site.family.template,
-                    "a `#[serde(skip)]` field in `{}` would go unnoticed; derive `PartialEq` or \
+                    "a `#[serde(skip)]` field in `{}` could go unnoticed; derive `PartialEq` or \
                      `Debug`, and in a generic function also name it as a bound",
                     self.value_type.name
                 );

@@ -10,13 +10,11 @@ use std::ops::Deref;
 use serde::Serialize;
 
 use super::{Outcome, Shape};
-use crate::entry::ValueType;
+use crate::entry::{Storable, ValueType};
 
 /// Brings the methods into scope, and no name that could hide one of the user's.
 pub mod traits {
-    pub use super::{
-        Ends as _, MayBeEmpty as _, MayCompare as _, MayDebug as _, MaySerialize as _, Returns as _,
-    };
+    pub use super::{Ends as _, MayBeEmpty as _, MayCompare as _, MaySerialize as _, Returns as _};
 }
 
 pub struct Probe<T>(PhantomData<fn() -> T>);
@@ -93,29 +91,32 @@ impl<T> Ends<T, T> for Probe<T> {
     }
 }
 
-macro_rules! optional_trait {
-    ($($probe:ident :: $method:ident, $bound:path, $add:ident;)*) => {$(
+/// Defines a probe that adds to a `ValueType` the parts of the first row whose bounds hold.
+macro_rules! optional_traits {
+    ($probe:ident :: $method:ident { $($receiver:ty, ($($bounds:tt)*) => $($add:ident),*;)* }) => {
         pub trait $probe {
             fn $method(&self, so_far: ValueType) -> ValueType {
                 so_far
             }
         }
 
-        impl<V: $bound + 'static> $probe for &Probe<V> {
+        $(impl<V: $($bounds)* + 'static> $probe for $receiver {
             fn $method(&self, so_far: ValueType) -> ValueType {
-                so_far.$add::<V>()
+                so_far$(.$add::<V>())*
             }
-        }
+        })*
 
         impl<V> $probe for Probe<V> {}
-    )*};
+    };
 }
 
-optional_trait! {
-    MaySerialize::__serialize, Serialize, with_serialize;
-    MayCompare::__compare, PartialEq, with_eq;
-    MayDebug::__debug, Debug, with_debug;
-}
+optional_traits!(MaySerialize::__serialize { &Probe<V>, (Serialize) => with_serialize; });
+optional_traits!(MayCompare::__compare {
+    &&&&Probe<V>, (PartialEq + Debug) => with_eq, with_debug;
+    &&&Probe<V>, (PartialEq) => with_eq;
+    &&Probe<V>, (Debug) => with_debug;
+    &Probe<V>, (Storable) => with_size_check;
+});
 
 type IsEmpty<V> = Option<fn(&V) -> bool>;
 

@@ -2,6 +2,8 @@
 
 use crate::{Redis, wait_until};
 
+const NODE: [&str; 2] = ["cluster-enabled yes", "cluster-node-timeout 2000"];
+
 /// Three primaries that share the slots evenly.
 pub struct Cluster {
     pub nodes: Vec<Redis>,
@@ -9,8 +11,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
-        let config = ["cluster-enabled yes", "cluster-node-timeout 2000"];
-        let nodes: Vec<Redis> = (0..3).map(|_| Redis::with(&config)).collect();
+        let nodes: Vec<Redis> = (0..3).map(|_| Redis::with(&NODE)).collect();
         for (at, node) in nodes.iter().enumerate() {
             let slots =
                 (0..16_384).filter(|slot| slot * 3 / 16_384 == at).map(|slot| slot.to_string());
@@ -25,6 +26,23 @@ impl Cluster {
         let is_up = |node: &Redis| node.command(&["CLUSTER", "INFO"]).contains("cluster_state:ok");
         wait_until("the Cluster is up", || nodes.iter().all(is_up));
         Self { nodes }
+    }
+
+    /// A replica of the primary at `place`, which every primary knows of.
+    pub fn replicate(&self, place: usize) -> Redis {
+        let (replica, primary) = (Redis::with(&NODE), &self.nodes[place]);
+        let id = primary.command(&["CLUSTER", "MYID"]);
+        replica.command(&["CLUSTER", "MEET", "127.0.0.1", &primary.port.to_string()]);
+        wait_until("it knows its primary", || {
+            replica.command(&["CLUSTER", "REPLICATE", &id]) == "OK"
+        });
+        wait_until("the replica is in sync", || replica.info("master_link_status") == "up");
+        let knows = |node: &Redis| node.command(&["CLUSTER", "REPLICAS", &id]).contains("slave");
+        wait_until("all know the replica", || self.nodes.iter().all(knows));
+        wait_until("it knows all", || {
+            replica.command(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
+        });
+        replica
     }
 
     pub fn url(&self) -> String {

@@ -1,15 +1,20 @@
 //! Finds out which servers are the primaries now.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use fred::types::Resp3Frame as Frame;
 use fred::types::config::Server;
 use futures_util::future::select_ok;
+use tokio::time::sleep;
 
 use super::command::{Command, number, pair, text};
 use super::node::Node;
 use super::target::{Layout, Target};
 use crate::store::StoreError;
+
+/// The URL's own nodes go first, since an address that was listed once may have changed hands.
+const SEEDS_HEAD_START: Duration = Duration::from_millis(500);
 
 pub(super) struct Primary {
     pub server: Server,
@@ -28,9 +33,13 @@ impl Guide {
             Layout::Cluster => &target.config,
             Layout::Sentinel(_, login) => login,
         };
-        let asking = target.seeds.iter().map(|seed| {
+        let listed = target.last_listed.lock().clone();
+        let seeds = target.seeds.iter().map(|seed| (seed, Duration::ZERO));
+        let servers = seeds.chain(listed.iter().map(|server| (server, SEEDS_HEAD_START)));
+        let asking = servers.map(|(server, delay)| {
             Box::pin(async move {
-                let node = Node::connect(login, seed, 1).await?;
+                sleep(delay).await;
+                let node = Node::connect(login, server, 1).await?;
                 Ok::<_, StoreError>((ask(&node, target).await?, node))
             })
         });
@@ -56,6 +65,8 @@ async fn ask(node: &Node, target: &Target) -> Result<Vec<Primary>, StoreError> {
         if primaries.iter().all(|primary| primary.slots.is_empty()) {
             return Err(StoreError::outage("the Cluster has no slots assigned"));
         }
+        *target.last_listed.lock() =
+            primaries.iter().map(|primary| primary.server.clone()).collect();
         return Ok(primaries);
     };
     match node.call(Command::new("SENTINEL", ["get-master-addr-by-name", name])).await? {

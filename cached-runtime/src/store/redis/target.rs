@@ -4,6 +4,7 @@ use fred::types::config::{Config, Server, ServerConfig};
 
 use super::Tls;
 use crate::store::StoreError;
+use parking_lot::Mutex;
 
 const SCHEMES: &str = "redis://, rediss://, redis-cluster://, rediss-cluster://, \
                        redis-sentinel:// or rediss-sentinel://";
@@ -21,6 +22,8 @@ pub(super) struct Target {
     pub layout: Layout,
     /// The servers that the URL names.
     pub seeds: Vec<Server>,
+    /// The primaries of a Cluster as last listed, to be asked if the seeds are gone.
+    pub last_listed: Mutex<Vec<Server>>,
 }
 
 impl Target {
@@ -72,6 +75,6 @@ impl Target {
             }
             _ => Layout::Single,
         };
-        Ok(Self { seeds: config.server.hosts(), config, layout })
+        Ok(Self { seeds: config.server.hosts(), config, layout, last_listed: Mutex::default() })
     }
 }
