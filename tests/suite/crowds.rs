@@ -167,3 +167,29 @@ async fn another_instance_loads_when_the_holder_is_killed() {
     assert_eq!((queries_while_held, row.unwrap()), (0, Ok(Some(10))));
     assert!(took < secs(4), "{took:?}, which is more than the lease explains");
 }
+
+#[tokio::test]
+async fn after_many_absent_keys_a_miss_claims_without_reading() {
+    let (redis, db) = (test_servers::Redis::start(), Db::with_rows(100));
+    let (cache, other) = (on(&redis).await, on(&redis).await);
+    let requests = || cache.stats().families[0].l2_latency.count;
+    let miss_eight = async |from: u64| {
+        for id in from..from + 8 {
+            assert_eq!(db.read(&cache, id).await, Some(id * 10));
+        }
+    };
+    miss_eight(10).await;
+    assert_eq!(requests(), 8 * 3);
+    miss_eight(20).await;
+    assert_eq!(requests(), 8 * 3 + 8 * 2);
+
+    redis.command(&["SET", "row:1", "foreign"]);
+    assert_eq!(
+        (db.read(&cache, 1).await, redis.command(&["GET", "row:1"])),
+        (Some(10), "foreign".into())
+    );
+    join_all([2, 3].map(|id| db.read(&other, id))).await;
+    let (queries, asked) = (db.queries(), requests());
+    assert_eq!((db.read(&cache, 2).await, db.read(&cache, 3).await), (Some(20), Some(30)));
+    assert_eq!((db.queries(), requests()), (queries, asked + 2 + 1), "only one guess is wrong");
+}

@@ -1,6 +1,7 @@
 //! Orders of events that a rule of the protocol exists for. Each is forced, by holding one step.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -76,17 +77,18 @@ struct Instance {
     traps: Arc<Traps>,
     rows: Arc<Rows>,
     queries: Arc<Traps>,
+    queries_fail: Arc<AtomicBool>,
 }
 
 /// Three instances on one database.
 async fn instances(store: Arc<dyn Store>) -> [Instance; 3] {
-    let queries = Arc::<Traps>::default();
-    let gate = queries.clone();
+    let (queries, queries_fail) = <(Arc<Traps>, Arc<AtomicBool>)>::default();
+    let (gate, fail) = (queries.clone(), queries_fail.clone());
     let rows = Rows::new(Box::new(move || {
-        let held = gate.pass(true, &Step::Connect);
+        let (held, fails) = (gate.pass(true, &Step::Connect), fail.load(SeqCst));
         Box::pin(async move {
             held.await;
-            true
+            !fails
         })
     }));
     let instance = async || {
@@ -98,6 +100,7 @@ async fn instances(store: Arc<dyn Store>) -> [Instance; 3] {
             traps,
             rows: rows.clone(),
             queries: queries.clone(),
+            queries_fail: queries_fail.clone(),
         }
     };
     [instance().await, instance().await, instance().await]
@@ -128,16 +131,20 @@ impl Instance {
         self.cache.invalidate("row:0").await;
     }
 
-    /// Writes, and holds the invalidation before it reaches the store.
     async fn write_undelivered(&self, by_prefix: bool) -> Hold {
+        self.rows.write(0);
+        self.invalidate_undelivered(if by_prefix { "row:" } else { "row:0" }, by_prefix).await
+    }
+
+    /// Holds the invalidation before it reaches the store.
+    async fn invalidate_undelivered(&self, name: &'static str, is_prefix: bool) -> Hold {
         let mut delivery = self.traps.set(false, |step| matches!(step, Step::Delete { .. }));
         let cache = self.cache.clone();
-        self.rows.write(0);
         tokio::spawn(async move {
-            if by_prefix {
-                cache.invalidate_prefix("row:").await
+            if is_prefix {
+                cache.invalidate_prefix(name).await
             } else {
-                cache.invalidate("row:0").await
+                cache.invalidate(name).await
             }
         });
         delivery.reached().await;
@@ -327,6 +334,20 @@ on_both_stores! {
             drop(query);
             assert_eq!((first.await.unwrap(), second.await.unwrap()), (version - 1, version));
         }
+    }
+
+    async fn a_failed_load_gets_no_stale_value_whose_invalidation_is_undelivered(store) {
+        let [a, ..] = instances(store).await;
+        a.read(Kind::Stale).await;
+        sleep(Duration::from_millis(100)).await;
+        a.queries_fail.store(true, SeqCst);
+        assert_eq!((a.read(Kind::Stale).await, a.count(|f| f.load_errors)), (0, 1));
+        let mut query = a.queries.set(true, |_| true);
+        let call = tokio::spawn(a.rows.read(&a.cache, Kind::Stale, 0));
+        query.reached().await;
+        let _delivery = a.invalidate_undelivered("stale:0", false).await;
+        drop(query);
+        assert_eq!(call.await.unwrap(), Err(()));
     }
 
     async fn l1_is_cleared_only_once_the_subscription_is_back(store) {

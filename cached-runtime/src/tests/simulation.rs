@@ -199,7 +199,6 @@ async fn simulate() -> Result<(), String> {
     results.into_iter().collect::<Result<(), String>>()?;
 
     // Once all is quiet, no invalidation may have been lost.
-
     for (cache, _) in &world.instances {
         cache.shutdown().await.map_err(|left| left.to_string())?;
     }
