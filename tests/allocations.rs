@@ -31,7 +31,7 @@ fn a_hit_allocates_nothing() {
     };
     let (misses, inputs) = (names(), vec![names(); 2_000]);
     assert!(allocation_counter::measure(|| runtime.block_on(calls(misses))).count_total > 0);
-    // A thread's first hit makes its counters.
+    // A thread's first hit registers it for the freeing of removed entries.
     runtime.block_on(calls(names()));
 
     let hits = || inputs.into_iter().for_each(|names| calls(names).now_or_never().expect("hits"));

@@ -4,13 +4,20 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use std::time::Duration;
+
 use cached_runtime::{Cache, key, two_level_cached};
 
 const KEYS: usize = 64;
 
 type Versions = Arc<[AtomicU64; KEYS]>;
 
-#[two_level_cached(key = "churn:<id>", l1_ttl = "300ms", l2_ttl = "off", skip(rows))]
+/// Some expire amid the churn. The others fill L1, however slow the machine.
+fn ttl(id: usize) -> Duration {
+    Duration::from_millis(if id.is_multiple_of(8) { 30 } else { 600_000 })
+}
+
+#[two_level_cached(key = "churn:<id>", l1_ttl = ttl(id), l2_ttl = "off", skip(rows))]
 async fn row(rows: &Versions, id: usize) -> Vec<u64> {
     // Of many weights, a few of them heavy.
     vec![rows[id].load(SeqCst); 1 + id * id]

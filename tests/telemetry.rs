@@ -53,7 +53,8 @@ async fn lossy(id: u8) -> Lossy {
     key = "pms:product:<id>",
     key = "pms:product:1",
     key = "other:service:<id>",
-    prefix = "pms:pro"
+    prefix = "pms:pro",
+    again_after = "off"
 )]
 async fn save(id: u8) {}
 

@@ -22,11 +22,10 @@ use quote::{ToTokens, quote};
 use syn::{Ident, LitStr, Path};
 
 use crate::function::Function;
-use crate::options::{
-    Computed, Expression, Lenient, List, Time, cache_tokens, duration_tokens, support_path,
-};
+use crate::options::{Computed, Expression, Lenient, List, Time};
 use crate::scope::Scope;
 use crate::template::{Placeholder, Template};
+use crate::tokens::{cache_tokens, duration_tokens, support_path};
 
 const AGAIN_AFTER: Duration = Duration::from_secs(1);
 

@@ -6,8 +6,8 @@ use quote::quote;
 use syn::parse::{ParseStream, Parser};
 use syn::{LitStr, Path, Token};
 
-use crate::options::support_path;
 use crate::template::Template;
+use crate::tokens::support_path;
 
 pub fn expand(input: TokenStream) -> darling::Result<TokenStream> {
     let (literal, runtime) = parse.parse2(input)?;

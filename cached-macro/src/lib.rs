@@ -12,6 +12,7 @@ mod key;
 mod options;
 mod scope;
 mod template;
+mod tokens;
 
 use proc_macro::TokenStream;
 

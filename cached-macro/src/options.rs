@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use darling::ast::NestedMeta;
 use darling::{Error, FromMeta};
-use proc_macro2::{Group, Span, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
+use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
 use syn::parse::{ParseStream, Parser};
 use syn::punctuated::Punctuated;
-use syn::spanned::Spanned;
-use syn::{Expr, Ident, Lit, Meta, Path, Token};
+
+use syn::{Expr, Ident, Lit, Meta, Token};
 
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -132,11 +132,6 @@ impl FromMeta for Time {
     }
 }
 
-pub fn duration_tokens(duration: Duration) -> TokenStream {
-    let nanos = duration.as_nanos() as u64;
-    quote!(::core::time::Duration::from_nanos(#nanos))
-}
-
 /// A [`Time`], or an expression of type `Duration`.
 pub enum Ttl {
     Fixed(Time),
@@ -247,31 +242,5 @@ impl Item for Computed {
 impl<T> Lenient<List<T>> {
     pub fn items(&self) -> &[T] {
         self.get().map_or(&[], |list| &list.0)
-    }
-}
-
-/// The module that expansions call into.
-pub fn support_path(runtime: Option<&Path>) -> TokenStream {
-    runtime.map_or(quote!(::cached_runtime::support), |runtime| quote!(#runtime::support))
-}
-
-/// Moves `tokens` to `span` for error messages, and leaves their hygiene alone.
-pub fn respanned(tokens: &TokenStream, span: Span) -> TokenStream {
-    let relocate = |mut token: TokenTree| {
-        let hygiene = token.span();
-        if let TokenTree::Group(group) = &token {
-            token = Group::new(group.delimiter(), respanned(&group.stream(), span)).into();
-        }
-        token.set_span(hygiene.located_at(span));
-        token
-    };
-    tokens.clone().into_iter().map(relocate).collect()
-}
-
-/// The `cache` option as an `Option<&Cache>`.
-pub fn cache_tokens(cache: Option<&Expression>, support: &TokenStream) -> TokenStream {
-    match cache {
-        Some(cache) => quote::quote_spanned!(cache.span()=> #support::named(&#cache)),
-        None => quote!(::core::option::Option::None),
     }
 }

@@ -175,7 +175,7 @@ impl Placeholder {
     /// A reference to the value, starting from `root`: the variable as its owner spelled it.
     pub fn value(&self, root: &Ident, support: &TokenStream) -> TokenStream {
         let fields = &self.fields;
-        let support = crate::options::respanned(support, root.span());
+        let support = crate::tokens::respanned(support, root.span());
         quote_spanned!(root.span()=> #support::part(&#root #(.#fields)*))
     }
 

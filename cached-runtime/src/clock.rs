@@ -26,12 +26,12 @@ impl Deadline {
         };
         Some(Self { surely_ahead, expires: now + ttl })
     }
+}
 
-    /// Takes that field of a deadline. If not, only the precise clock can tell.
-    #[inline(always)]
-    pub fn is_surely_ahead(surely_ahead: u64) -> bool {
-        coarsetime::Instant::now_without_cache_update().as_ticks() < surely_ahead
-    }
+/// Checks a deadline's `surely_ahead`. If not, only the precise clock can tell.
+#[inline(always)]
+pub(crate) fn is_surely_ahead(ticks: u64) -> bool {
+    coarsetime::Instant::now_without_cache_update().as_ticks() < ticks
 }
 
 /// Only a current-thread runtime built with tokio's `test-util` feature can pause.

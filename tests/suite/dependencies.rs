@@ -89,8 +89,10 @@ on_both_stores! {
         cache.scope(learnt(db.clone(), 1)).await.unwrap();
         assert!(cache.inspect("dep:learnt:1").await.l1.is_some());
         assert!(!is_in_l2(&cache, "dep:learnt:1").await);
-        tokio::time::sleep(crate::world::secs(1)).await;
-        world.instance().await.scope(learnt(db.clone(), 1)).await.unwrap();
+        let other = world.instance().await;
+        // The marker must be older than the load, however slow that is.
+        tokio::time::sleep(crate::world::secs(3)).await;
+        other.scope(learnt(db.clone(), 1)).await.unwrap();
         assert!(is_in_l2(&cache, "dep:learnt:1").await);
 
         // From then on the outdated entry says which markers to make first.
@@ -114,7 +116,8 @@ on_both_stores! {
             // Another load makes the marker anew, before the slow one looks at it.
             b.scope(declared(db.clone(), 1, 1)).await.unwrap();
             let later = spawn_on(&a, read(db.clone()));
-            tokio::time::sleep(crate::world::ms(20)).await;
+            let waits = || a.stats().families.iter().any(|family| family.waits > 0);
+            crate::world::eventually("it has joined or passed", async || waits() || later.is_finished()).await;
             drop(gate);
             assert_eq!((slow.await.unwrap(), later.await.unwrap()), (Ok(Some(10)), Ok(Some(11))));
             for cache in [&b, &a] {

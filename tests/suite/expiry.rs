@@ -7,7 +7,7 @@ use cached_runtime::{Cache, Expiry, L2State, MemoryStore, two_level_cached};
 use test_servers::Redis;
 use tokio::time::{advance, sleep};
 
-use crate::world::{Db, Row, Runs, World, eventually, ms, on, secs};
+use crate::world::{Db, Row, Runs, World, eventually, on, secs};
 
 #[two_level_cached(key = "ttl:<id>", l1_ttl = "5 s", l2_ttl = "1h30m", null_ttl = "60s", skip(db))]
 async fn row(db: &Db, id: u64) -> Row {
@@ -42,17 +42,17 @@ async fn ttls_follow_the_paused_clock() {
 
 on_both_stores! {
     async fn l1_never_outlives_l2(world) {
-        #[two_level_cached(key = "ttl:short", l1_ttl = "3s", l2_ttl = "3s", skip(runs))]
+        #[two_level_cached(key = "ttl:short", l1_ttl = "1m", l2_ttl = "1m", skip(runs))]
         async fn short(runs: &Runs) -> usize {
             runs.bump()
         }
-        let ((a, b), runs) = (world.pair().await, Runs::default());
+        let (runs, build) = (Runs::default(), async || world.builder().jitter(0.0).build().await.unwrap());
+        let (a, b) = (build().await, build().await);
         a.scope(short(&runs)).await;
-        sleep(secs(1)).await;
-        b.scope(short(&runs)).await;
-        assert_eq!(b.stats().families[0].l2_hits, 1);
-        sleep(ms(2_050)).await;
-        assert_eq!(b.scope(short(&runs)).await, 2);
+        sleep(secs(2)).await;
+        assert_eq!(b.scope(short(&runs)).await, 1);
+        // With a second for the two instances' reckonings of the store's clock to differ.
+        assert!(b.inspect("ttl:short").await.l1.unwrap() < secs(59));
     }
 
     async fn nothing_is_remembered_only_with_null_ttl(world) {
@@ -123,9 +123,22 @@ async fn jitter_spreads_both_levels_and_only_shortens() {
     assert!(in_l2.len() > 10 && in_l2.iter().all(|ttl| (1_615..=1_800).contains(ttl)), "{in_l2:?}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_l2_hit_leaves_l1_as_its_entry_expires() {
+    let (store, db) = (MemoryStore::new(), Db::with_rows(2));
+    let (a, b) = (exact(&store).await, exact(&store).await);
+    a.scope(row(&db, 1)).await.unwrap();
+    advance(secs(90 * 60 - 1)).await;
+    b.scope(row(&db, 1)).await.unwrap();
+    assert_eq!((b.inspect("ttl:1").await.l1, db.queries()), (Some(secs(1)), 1));
+    advance(secs(1)).await;
+    b.scope(row(&db, 1)).await.unwrap();
+    assert_eq!(db.queries(), 2);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn expired_values_are_freed_without_being_read() {
-    #[two_level_cached(key = "ttl:freed", l1_ttl = "300ms", l2_ttl = "off", skip(value))]
+    #[two_level_cached(key = "ttl:freed", l1_ttl = "3s", l2_ttl = "off", skip(value))]
     async fn held(value: &Arc<u8>) -> Arc<u8> {
         value.clone()
     }

@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cached_runtime::{Cache, KnownKeys, KnownKeysError, key, two_level_cached};
 use futures_util::{StreamExt, stream};
 use test_servers::Redis;
 use tokio::sync::Barrier;
 
-use crate::world::{Db, Row, Runs, eventually, ms, on};
+use crate::world::{Db, Row, eventually, ms, on};
 
 fn ids_below<'a>(count: u64) -> stream::BoxStream<'a, Result<u64, Infallible>> {
     stream::iter((0..count).map(Ok)).boxed()
@@ -55,10 +56,11 @@ on_both_stores! {
     }
 
     async fn the_filter_is_rebuilt(world) {
-        let (cache, db, builds) = (world.instance().await, Db::with_rows(10), Runs::default());
-        let settings = KnownKeys::new("row:<id>").rebuild_every(ms(500));
-        cache.known_keys(settings, builds, |builds| ids_below(builds.bump().min(2) as u64)).await.unwrap();
+        let (cache, db, rows) = (world.instance().await, Db::with_rows(10), Arc::new(AtomicU64::new(1)));
+        let settings = KnownKeys::new("row:<id>").rebuild_every(ms(50));
+        cache.known_keys(settings, rows.clone(), |rows| ids_below(rows.load(SeqCst))).await.unwrap();
         assert_eq!(db.read(&cache, 1).await, None);
+        rows.store(2, SeqCst);
         eventually("it is rebuilt", async || db.read(&cache, 1).await == Some(10)).await;
     }
 }

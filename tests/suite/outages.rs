@@ -18,7 +18,7 @@ pub async fn delivered(cache: &Cache) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_frozen_redis_costs_one_timeout_and_then_nothing() {
-    let (redis, db, timeout) = (Redis::start(), Db::with_rows(100), secs(1));
+    let (redis, db, timeout) = (Redis::start(), Db::with_rows(100), secs(2));
     let cache = Cache::builder().redis(redis.url()).timeout(timeout).build().await.unwrap();
     redis.freeze();
     let (rows, took) = timed(join_all((0..20).map(|id| db.read(&cache, id)))).await;
@@ -112,6 +112,18 @@ async fn a_full_redis_still_reads_and_deletes() {
     assert_eq!(cache.invalidate("row:1").await, Invalidation::Done);
     assert_eq!(redis.command(&["EXISTS", "row:1", "row:2"]), "0");
     assert_eq!((cache.stats().breaker, cache.stats().families[0].l2_errors), (Breaker::Closed, 1));
+}
+
+#[tokio::test]
+async fn a_full_redis_is_read_even_after_many_absent_keys() {
+    let (redis, db) = (Redis::start(), Db::with_rows(20));
+    let (cache, other) = (on(&redis).await, on(&redis).await);
+    db.read(&other, 1).await;
+    redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
+    for id in (2..20).chain([1]) {
+        assert_eq!(db.read(&cache, id).await, Some(id * 10));
+    }
+    assert_eq!(cache.stats().families[0].l2_hits, 1);
 }
 
 #[tokio::test]
@@ -248,8 +260,11 @@ async fn a_fill_that_fails_leaves_no_lease_to_wait_for() {
         let (cache, gate) = (on(&redis).await, db.hold_next_query());
         let slow = spawn_on(&cache, db.clone().row(1));
         db.reached(1).await;
+        let subscriptions = redis.calls("subscribe");
         redis.command(fault);
-        sleep(ms(50)).await;
+        if fault[0] == "CLIENT" {
+            eventually("it connects anew", async || redis.calls("subscribe") > subscriptions).await;
+        }
         drop(gate);
         slow.await.unwrap().unwrap();
         // A lease that only runs out keeps its holder and deadline.

@@ -3,7 +3,7 @@
 use cached_runtime::{Cache, Mode, two_level_cached};
 use tokio::time::sleep;
 
-use crate::world::{Db, DbError, Row, World, eventually, ms, secs, spawn_on, timed};
+use crate::world::{Db, DbError, Row, World, eventually, ms, secs, spawn_on, timed, until_stale};
 
 impl Db {
     #[two_level_cached(
@@ -38,7 +38,8 @@ on_both_stores! {
         let ((a, b), db) = (world.pair().await, Db::with_rows(2));
         read(&a, &db, 1).await.unwrap();
         db.set(1, 11);
-        sleep(ms(350)).await;
+        until_stale(&a, "stale:swr:1").await;
+        until_stale(&b, "stale:swr:1").await;
         let gate = db.hold_next_query();
         for cache in [&a, &b].repeat(10) {
             assert_eq!(read(cache, &db, 1).await, Ok(Some(10)));
@@ -55,7 +56,7 @@ on_both_stores! {
     async fn an_invalidated_value_is_never_served_stale(world) {
         let (cache, db) = (world.instance().await, Db::with_rows(2));
         read(&cache, &db, 1).await.unwrap();
-        sleep(ms(350)).await;
+        until_stale(&cache, "stale:swr:1").await;
         let gate = db.hold_next_query();
         read(&cache, &db, 1).await.unwrap();
         db.reached(2).await;
@@ -69,7 +70,7 @@ on_both_stores! {
     async fn a_failed_load_gets_the_stale_value_unless_it_was_invalidated(world) {
         let ((a, b), db) = (world.pair().await, Db::with_rows(2));
         a.scope(db.clone().forgiving(1)).await.unwrap();
-        sleep(ms(350)).await;
+        until_stale(&b, "stale:error:1").await;
         db.set_down(true);
         assert_eq!(b.scope(db.clone().forgiving(1)).await, Ok(Some(10)));
         assert_eq!(b.scope(db.clone().forgiving(0)).await, Err(DbError::Down));

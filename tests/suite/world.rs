@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cached_runtime::{Cache, CacheBuilder, MemoryStore};
+use cached_runtime::{Cache, CacheBuilder, Inspection, L2State, MemoryStore};
 use test_servers::Redis;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
@@ -19,7 +19,7 @@ pub enum World {
 impl World {
     pub fn builder(&self) -> CacheBuilder {
         match self {
-            Self::Memory(store) => Cache::builder().store(store.clone()),
+            Self::Memory(store) => Cache::builder().store(store.clone()).timeout(secs(10)),
             Self::Redis(redis) => patient(&redis.url()),
         }
     }
@@ -79,6 +79,15 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         assert!(started.elapsed() < secs(30), "timed out waiting until {what}");
         sleep(ms(2)).await;
     }
+}
+
+/// Waits until the entry is past `l2_ttl` in `cache`'s eyes, and gone from its L1.
+pub async fn until_stale(cache: &Cache, key: &str) {
+    eventually("it is stale", async || {
+        let Inspection { l1, l2, .. } = cache.inspect(key).await;
+        l1.is_none() && matches!(l2, L2State::Entry { fresh_for: Duration::ZERO, .. })
+    })
+    .await;
 }
 
 pub async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {

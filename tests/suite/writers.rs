@@ -88,7 +88,7 @@ on_both_stores! {
     }
 
     async fn the_repeat_catches_a_commit_that_comes_later(world) {
-        #[cache_evict(key = "row:1", again_after = "700ms")]
+        #[cache_evict(key = "row:1", again_after = "1h")]
         async fn write_without_committing() {}
         let ((a, b), db) = (world.pair().await, Db::with_rows(2));
         a.scope(write_without_committing()).await;

@@ -8,7 +8,7 @@ use syn::spanned::Spanned;
 use super::Cached;
 use super::options::enabled;
 use crate::function::{Argument, referent};
-use crate::options::respanned;
+use crate::tokens::respanned;
 
 impl Cached<'_> {
     pub(super) fn batch_call(&self, ids: &Ident) -> TokenStream {

@@ -23,7 +23,8 @@ use syn::spanned::Spanned;
 use super::Cached;
 use super::options::{NotFound, enabled};
 use crate::function::{Argument, mentions};
-use crate::options::{Ttl, cache_tokens, duration_tokens, respanned};
+use crate::options::Ttl;
+use crate::tokens::{cache_tokens, duration_tokens, respanned};
 
 impl Cached<'_> {
     pub(super) fn expand(&self) -> TokenStream {

@@ -10,9 +10,9 @@ use darling::Error;
 use proc_macro2::TokenStream;
 
 use crate::function::Function;
-use crate::options::support_path;
 use crate::scope::Scope;
 use crate::template::Template;
+use crate::tokens::support_path;
 use options::Options;
 
 /// Everything that the attribute says, parsed.

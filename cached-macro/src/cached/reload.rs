@@ -6,7 +6,7 @@ use syn::Ident;
 
 use super::Cached;
 use crate::function::{Argument, mentions, referent};
-use crate::options::respanned;
+use crate::tokens::respanned;
 
 impl Cached<'_> {
     /// A loader that can also run in the background: it owns a copy of all that is borrowed.

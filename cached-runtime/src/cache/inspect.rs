@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
 use super::Cache;
-use crate::entry::{Body, MAGIC, Token};
-use crate::invalidate::marker_of;
+use crate::entry::{Body, MAGIC, marker_of};
 use crate::key::{Key, parts_of};
 use crate::store::{Line, Op, Reply};
 
@@ -102,14 +100,14 @@ async fn l2_state(line: &Line, key: Key) -> Option<L2State> {
     let Some(body) = Body::read(&entry, None) else { return Some(L2State::NoValue) };
     let reads = body.dependencies.iter().map(|(name, _)| Op::Get(marker_of(name))).collect();
     let markers = line.run(reads, Instant::now()).await.ok()?;
-    let holds = |(reply, (_, token)): (&Reply, &(_, Token))| matches!(reply, Reply::Found(m) if Token::read(m) == Some(*token));
+    let recorded = body.dependencies.iter().map(|(_, token)| Some(*token));
     Some(L2State::Entry {
         fresh_for: Duration::from_millis(
-            body.fresh_until.saturating_sub(line.clock_at(Instant::now())),
+            body.fresh_until.saturating_sub(line.clock.at(Instant::now())),
         ),
         bytes: entry.len(),
         is_null: body.is_null,
-        is_outdated: !markers.iter().zip(&body.dependencies).all(holds),
+        is_outdated: !markers.iter().map(Reply::token).eq(recorded),
         dependencies: body.dependencies.iter().map(|(name, _)| name.to_string()).collect(),
     })
 }

@@ -6,12 +6,14 @@ mod codec;
 mod digest;
 mod header;
 mod hidden;
+mod marker;
 mod value;
 
 pub(crate) use body::{Body, MAX_DEPENDENCIES, seal_for};
 pub use codec::Codec;
 pub(crate) use digest::{Summary, summarize};
 pub(crate) use header::{Header, LEASE_AT, Token};
+pub(crate) use marker::{MARKER_SUFFIX, marker_of};
 pub use value::{Cacheable, Storable, ValueType};
 pub(crate) use value::{Nothing, Payload, Unstorable, Value};
 
@@ -20,6 +22,3 @@ pub(crate) const MAGIC: [u8; 4] = *b"\xF5tlc";
 
 /// Enough of an entry to tell it from any other fill: up to the end of its checksum.
 pub(crate) const HEAD_LEN: usize = header::LEN + 9;
-
-/// A name's marker is stored under the name and this. No key part renders to it.
-pub(crate) const MARKER_SUFFIX: &str = "%dep";

@@ -68,8 +68,9 @@ impl Rules {
         max_loads: 0,
     };
 
+    /// Cuts the times that are given at run time. The macro has checked the others.
     pub(crate) fn bounded(mut self) -> Self {
-        for time in [&mut self.l1_ttl, &mut self.l2_ttl, &mut self.max_wait, &mut self.shed_after] {
+        for time in [&mut self.l1_ttl, &mut self.l2_ttl, &mut self.hot_l1_ttl, &mut self.max_wait] {
             *time = FOREVER.min(*time);
         }
         self

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::Invalidator;
 use super::journal::Kind;
-use super::{Invalidator, marker_of};
-use crate::entry::MARKER_SUFFIX;
+use crate::entry::{MARKER_SUFFIX, marker_of};
 use crate::key::Name;
 use crate::store::{Answered, Cursor, Line, Unavailable};
 
@@ -28,19 +28,19 @@ impl Invalidator {
                 Kind::Keys => self.deliver_keys(&line, &names).await,
                 Kind::Prefixes => self.deliver_prefixes(&line, &names).await,
             }
-            self.note_progress(kind, end);
+            let _woken = {
+                let mut journal = self.journal.lock();
+                let lane = journal.lane(kind);
+                lane.confirm(end);
+                lane.progressed = Some(Instant::now());
+                lane.waiters.take_up_to(end)
+            };
         }
     }
 
-    /// Confirms the lane up to `end`, and lets its other waiters wait on.
-    fn note_progress(&self, kind: Kind, end: u64) {
-        let mut journal = self.journal.lock();
-        let lane = journal.lane(kind);
-        lane.confirm(end);
-        lane.waiters.progressed = Some(Instant::now());
-        let woken = lane.waiters.up_to(end);
-        drop(journal);
-        drop(woken);
+    /// Keeps those who wait for a scan waiting.
+    fn note_scan_progress(&self) {
+        self.journal.lock().prefixes.progressed = Some(Instant::now());
     }
 
     async fn deliver_keys(&self, line: &Line, keys: &[Name]) {
@@ -56,10 +56,10 @@ impl Invalidator {
             while let Some(from) = cursor {
                 let mut page = insist(line, || line.session.scan(stem, suffix, from)).await;
                 page.keys.retain(|key| prefixes.iter().any(|prefix| key.starts_with(&**prefix)));
-                self.note_progress(Kind::Prefixes, 0);
+                self.note_scan_progress();
                 for keys in page.keys.chunks(BATCH) {
                     insist(line, || line.session.delete(keys, &[], None)).await;
-                    self.note_progress(Kind::Prefixes, 0);
+                    self.note_scan_progress();
                 }
                 cursor = page.next;
             }

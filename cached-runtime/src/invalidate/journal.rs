@@ -3,6 +3,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use tokio::time::Instant;
+
 use super::Targets;
 use super::waiters::Waiters;
 use crate::key::Name;
@@ -50,6 +52,8 @@ pub(super) struct Lane {
     /// The furthest that `confirmed` has been. A replay does not set it back.
     once_confirmed: u64,
     pub waiters: Waiters,
+    /// When delivery last got on.
+    pub progressed: Option<Instant>,
 }
 
 impl Lane {

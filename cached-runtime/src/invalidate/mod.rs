@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 pub(crate) use journal::Receipt;
 pub(crate) use supervise::{Connection, Supervisor};
 
-use crate::entry::{MARKER_SUFFIX, Token};
+use crate::entry::Token;
 use crate::key::Name;
 use crate::local::Local;
 use crate::protect::Filters;
@@ -49,10 +49,6 @@ impl Targets {
     pub fn len(&self) -> usize {
         self.keys.len() + self.prefixes.len()
     }
-}
-
-pub(crate) fn marker_of(name: &str) -> Name {
-    [name, MARKER_SUFFIX].concat().into()
 }
 
 #[derive(Default)]
@@ -131,7 +127,7 @@ impl Invalidator {
                 return false;
             }
             if timeout_at(since + self.link.timeout, woken).await.is_err() {
-                match self.journal.lock().lane(kind).waiters.progressed {
+                match self.journal.lock().lane(kind).progressed {
                     Some(progressed) if progressed > since => since = progressed,
                     _ => return false,
                 }
@@ -142,7 +138,7 @@ impl Invalidator {
     /// Has those who wait for a confirmation look again.
     fn wake_waiters(&self) {
         for kind in [Kind::Keys, Kind::Prefixes] {
-            let _woken = self.journal.lock().lane(kind).waiters.up_to(u64::MAX);
+            let _woken = self.journal.lock().lane(kind).waiters.take_up_to(u64::MAX);
         }
     }
 

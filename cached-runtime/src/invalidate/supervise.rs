@@ -15,7 +15,7 @@ use super::journal::Kind;
 use super::{Invalidator, Targets};
 use crate::entry::{Header, LEASE_AT, Token};
 use crate::key::Name;
-use crate::store::{Cursor, Event, Line, Op, PROBE, Pong, Reply, Store, StoreError};
+use crate::store::{Cursor, Event, Line, Op, PROBE, Pong, Reply, Store, StoreClock, StoreError};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// How much longer than the timeout a store may be silent before its session is given up.
@@ -112,10 +112,9 @@ impl Supervisor {
             (_, None) => {}
         });
         let session = self.patiently(self.store.connect(&self.prefix, listener)).await?;
-        let line = Line::new(session, self.invalidator.link.timeout);
         let asked = Instant::now();
-        let Pong { now, history } = self.patiently(line.session.ping()).await?;
-        line.set_clock(now, asked);
+        let Pong { now, history } = self.patiently(session.ping()).await?;
+        let line = Line::new(session, StoreClock::new(now, asked), self.invalidator.link.timeout);
         Ok(Connection { line, history, lost })
     }
 
@@ -171,7 +170,7 @@ impl Supervisor {
                     return StoreError::outage("Redis has restarted or failed over");
                 }
                 Ok(Some(pong)) => {
-                    line.set_clock(pong.now, asked);
+                    line.clock.correct(pong.now, asked);
                     line.close_breaker();
                     self.report(None);
                 }

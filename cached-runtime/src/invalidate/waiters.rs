@@ -3,31 +3,48 @@
 use std::collections::VecDeque;
 
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
 /// Dropping one wakes its caller, who then looks at the journal again.
 pub(super) type Waker = oneshot::Sender<()>;
 
+/// In the order of the numbers that they wait for.
 #[derive(Default)]
-pub(super) struct Waiters {
-    /// With the number that each waits for, roughly in order.
-    queue: VecDeque<(u64, Waker)>,
-    /// When delivery last got on.
-    pub progressed: Option<Instant>,
-}
+pub(super) struct Waiters(VecDeque<(u64, Waker)>);
 
 impl Waiters {
     pub fn add(&mut self, number: u64) -> oneshot::Receiver<()> {
-        drop(self.up_to(0));
+        // While delivery is stuck, nothing else removes those who have given up.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|(_, waker)| !waker.is_closed());
+            self.0.reserve(self.0.len());
+        }
         let (waker, woken) = oneshot::channel();
-        self.queue.push_back((number, waker));
+        self.0.insert(self.count_up_to(number), (number, waker));
         woken
     }
 
-    /// Takes those whose turn has come, and those before them who have given up.
-    pub fn up_to(&mut self, confirmed: u64) -> Vec<Waker> {
-        let is_over = |(number, waker): &&(u64, Waker)| *number <= confirmed || waker.is_closed();
-        let count = self.queue.iter().take_while(is_over).count();
-        self.queue.drain(..count).map(|(_, waker)| waker).collect()
+    pub fn take_up_to(&mut self, number: u64) -> Vec<Waker> {
+        self.0.drain(..self.count_up_to(number)).map(|(_, waker)| waker).collect()
+    }
+
+    fn count_up_to(&self, number: u64) -> usize {
+        self.0.partition_point(|(awaited, _)| *awaited <= number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot::error::TryRecvError::{Closed, Empty};
+
+    use super::*;
+
+    #[test]
+    fn nobody_waits_behind_a_later_number_and_leavers_are_forgotten() {
+        let mut waiters = Waiters::default();
+        let (mut late, mut early) = (waiters.add(9), waiters.add(1));
+        (10..1_000).for_each(|number| drop(waiters.add(number)));
+        drop(waiters.take_up_to(1));
+        assert_eq!((early.try_recv(), late.try_recv()), (Err(Closed), Err(Empty)));
+        assert!(waiters.0.len() < 10);
     }
 }

@@ -15,8 +15,6 @@ use crate::walk::{Atom, Group, Sink, Unserializable, Walked, name_hash, walk};
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
 const LONGEST_TEXT: usize = 4_096;
 
-const NATURAL: u8 = 1;
-
 /// Four integers, two UUIDs or a string of 36 bytes fit inline.
 type Bytes = SmallVec<[u8; 40]>;
 
@@ -87,7 +85,7 @@ trait Out {
         self.bytes(&word.to_le_bytes());
     }
 
-    /// Says what follows, and how long it is.
+    /// Says what follows, and how long it is. Without every tag, keys could be made to collide.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn tag(&mut self, tag: &[u8]) {
         self.bytes(tag);
@@ -122,10 +120,7 @@ impl Out for FoldHasher<'static> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn tag(&mut self, tag: &[u8]) {
-        // Without theirs, two integers take no longer to hash than one.
-        if tag != [NATURAL] {
-            self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
-        }
+        self.write_u32(tag.iter().rfold(0, |all, byte| all << 8 | u32::from(*byte)));
     }
 }
 
@@ -178,7 +173,7 @@ impl<O: Out> Sink for Packer<O> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn atom(&mut self, atom: Atom<'_>) {
         match atom {
-            Atom::Natural(value, _) => self.put(NATURAL, [value]),
+            Atom::Natural(value, _) => self.put(1, [value]),
             Atom::Wide(negative, value, _) => {
                 self.put(if negative { 0 } else { 2 }, [value as u64, (value >> 64) as u64]);
             }
@@ -222,6 +217,21 @@ impl<O: Out> Sink for Packer<O> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn keys_that_differ_only_in_structure_get_different_hashes() {
+        let (seed, words) = (RandomState::default(), [0, 5, -5, 0xe_0000_000f_i64]);
+        let list =
+            |code: usize, len| Vec::from_iter((0..len).map(|at| words[code >> (2 * at) & 3]));
+        let lists = (0..=6).flat_map(|len| (0..1 << (2 * len)).map(move |code| list(code, len)));
+        let mut hashes = std::collections::HashSet::new();
+        for list in lists {
+            for (first, second) in (0..=list.len()).map(|at| list.split_at(at)) {
+                let hash = Unpacked::new(&seed, &(first, (second, ()))).unwrap().hash;
+                assert!(hashes.insert(hash), "{first:?}, {second:?}");
+            }
+        }
+    }
 
     #[test]
     fn neighbouring_ids_get_unrelated_places() {

@@ -11,7 +11,7 @@ use seize::{Collector, Guard};
 use tokio::time::Instant;
 
 use super::Id;
-use crate::clock::Deadline;
+use crate::clock::{Deadline, is_surely_ahead};
 use crate::entry::{Cacheable, Nothing, Value};
 use crate::key::Packed;
 use crate::stats::Counters;
@@ -53,7 +53,7 @@ struct Slot<V> {
 impl<V> Slot<V> {
     #[inline(always)]
     fn is_live(&self) -> bool {
-        Deadline::is_surely_ahead(self.surely_ahead.load(Ordering::Acquire)) || self.is_just_live()
+        is_surely_ahead(self.surely_ahead.load(Ordering::Acquire)) || self.is_just_live()
     }
 
     #[cold]

@@ -48,7 +48,7 @@ impl Read {
                     Outcome::Retry => {}
                 }
             }
-            self.woke = Instant::now();
+            self.wake();
         }
     }
 

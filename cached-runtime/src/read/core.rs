@@ -9,8 +9,8 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use super::absences::Absences;
 use super::held::Leases;
-use super::lease::Absences;
 use crate::family::{Family, Rules};
 use crate::invalidate::Invalidator;
 use crate::local::Local;

@@ -46,7 +46,7 @@ impl Read {
         if let Some(learnt) = learnt.as_ref().filter(|learnt| has_token && !learnt.is_empty()) {
             Box::pin(self.prove(learnt, began)).await;
         }
-        let (loaded_at, now) = (self.woke, self.now().ok());
+        let (loaded_at, now) = (self.woke, self.store_time().ok());
         let unanswered = (0..self.wanted.len()).filter(|at| self.wanted[*at].value.is_none());
         let fillings: SmallVec<[Filling; 1]> = unanswered
             .zip(values)
@@ -57,11 +57,7 @@ impl Read {
         let mut replies = replies.into_iter().flatten();
         for Filling { at, answer, is_null, summary, mut ttl } in fillings {
             if let Some(reply) = self.wanted[at].token.and_then(|_| replies.next()) {
-                self.wanted[at]
-                    .lease
-                    .take()
-                    .into_iter()
-                    .for_each(|lease| self.core.leases.forget(lease));
+                self.forget_lease(at);
                 if reply != Reply::Done {
                     // The token is gone, so the value may be older than some delete.
                     self.counters().refused_fills.add(1);

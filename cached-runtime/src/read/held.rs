@@ -69,7 +69,7 @@ impl Leases {
         let Some(line) = link.line() else {
             return leases.retain(|_, lease| lease.released.is_none_or(|at| at.elapsed() < LEASE));
         };
-        let (leased_until, mut ops) = (line.clock_at(Instant::now()) + millis(LEASE), Vec::new());
+        let (leased_until, mut ops) = (line.clock.at(Instant::now()) + millis(LEASE), Vec::new());
         leases.retain(|_, lease| {
             if lease.released.is_some() {
                 ops.push(lease.release());

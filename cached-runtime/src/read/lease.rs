@@ -4,18 +4,16 @@
 //! delete also voids every load under way, with no assumption about time. The lease beside the
 //! token only says who should load; taking it over or releasing it keeps the token.
 
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::held::{LEASE, TOKEN_LIFE};
-
+use super::held::LEASE;
+use super::wanted::Seen;
 use super::{Purpose, Read, Wanted};
 use crate::clock::millis;
-use crate::entry::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
+use crate::entry::Token;
 use crate::invalidate::Receipt;
 use crate::local::Outcome;
 use crate::store::{Op, Ops, Reply, Unavailable};
@@ -26,104 +24,24 @@ const LOST_CLAIMS: usize = 4;
 
 type Places = SmallVec<[usize; 1]>;
 
-/// How many of a function's latest reads in a row have found no key in L2.
-#[derive(Default)]
-pub(super) struct Absences(AtomicU8);
-
-impl Absences {
-    /// After this many, a wrong guess, which costs a round trip, is rare.
-    const RULE: u8 = 8;
-
-    pub fn note(&self, is_absent: bool) {
-        let before = self.0.load(Ordering::Relaxed);
-        let after = if is_absent { Self::RULE.min(before + 1) } else { 0 };
-        if after != before {
-            self.0.store(after, Ordering::Relaxed);
-        }
-    }
-
-    fn are_the_rule(&self) -> bool {
-        self.0.load(Ordering::Relaxed) == Self::RULE
-    }
-}
-
-/// What the last reply showed under a key.
-#[derive(PartialEq)]
-pub(super) enum Seen {
-    Unread,
-    Absent,
-    /// The start of something that this library wrote.
-    Ours(Bytes),
-    /// Another program's value, or one whose invalidation L2 has not confirmed.
-    OffLimits,
-}
-
-impl Seen {
-    fn header(&self) -> Option<Header> {
-        let Self::Ours(head) = self else { return None };
-        Header::read(head)
-    }
-
-    pub fn holder(&self, now: u64) -> Option<u32> {
-        // A deadline further off than any lease is damage, or the work of a clock that has jumped.
-        let is_live = |header: &Header| {
-            (1..=2 * millis(LEASE)).contains(&header.leased_until.saturating_sub(now))
-        };
-        self.header().filter(is_live).map(|header| header.holder)
-    }
-}
-
-impl Wanted {
-    /// Whether this call leads the key, and may take it to L2.
-    pub(super) fn is_open(&self) -> bool {
-        self.flight.is_some() && self.seen != Seen::OffLimits
-    }
-
-    pub(super) fn note(&mut self, reply: &Reply) {
-        (self.seen, self.token) = match reply {
-            Reply::Found(bytes) if bytes.starts_with(&MAGIC) => {
-                (Seen::Ours(bytes.slice(..HEAD_LEN.min(bytes.len()))), Token::read(bytes))
-            }
-            Reply::Found(_) => (Seen::OffLimits, None),
-            _ => (Seen::Absent, None),
-        };
-    }
-
-    fn claim(&self, leased_until: u64) -> (Header, Op) {
-        let kept = self.seen.header();
-        let token = kept.map_or_else(Token::new, |header| header.token);
-        let header = Header { token, holder: fastrand::u32(1..), leased_until };
-        let (key, value, ttl) =
-            (self.name.clone(), Bytes::copy_from_slice(&header.to_bytes()), TOKEN_LIFE);
-        let op = match (&self.seen, kept) {
-            (Seen::Ours(head), Some(_)) => {
-                Op::Patch { key, expect: head.clone(), value: value.slice(LEASE_AT..), ttl }
-            }
-            // Cut off within its header.
-            (Seen::Ours(head), None) => Op::Replace { key, expect: head.clone(), value, ttl },
-            _ => Op::Create { key, value, ttl },
-        };
-        (header, op)
-    }
-}
-
 impl Read {
     /// Leaves every key that it can either answered or leased.
     pub(super) async fn consult_l2(&mut self) -> Result<(), Unavailable> {
         self.avoid_unconfirmed().await?;
         let is_reload = self.purpose == Purpose::Reload;
         let grace = if is_reload { Duration::ZERO } else { self.rules.stale_while_revalidate };
-        if self.purpose == Purpose::Answer && self.claim_unread().await? {
-            return Ok(());
-        }
         let give_up = self.woke + self.rules.max_wait;
+        let mut skips_read =
+            !is_reload && self.wanted.len() == 1 && self.family.absences.are_the_rule();
         let (mut holders, mut lost_claims) = (0, 0);
         loop {
-            self.look(grace).await?;
+            if !std::mem::take(&mut skips_read) {
+                self.look(grace).await?;
+            }
             if !self.wanted.iter().any(Wanted::is_open) {
                 return Ok(());
             }
-            let now = self.now()?;
+            let now = self.store_time()?;
             let held = self
                 .open_keys(|wanted| wanted.waits_for_leases() && wanted.seen.holder(now).is_some());
             let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
@@ -139,16 +57,6 @@ impl Read {
                 lost_claims += 1;
             }
         }
-    }
-
-    /// Saves the read of a key that is likely absent. False if it was not tried, or was wrong.
-    async fn claim_unread(&mut self) -> Result<bool, Unavailable> {
-        if self.wanted.len() > 1 || !self.family.absences.are_the_rule() {
-            return Ok(false);
-        }
-        let won = Box::pin(self.claim()).await;
-        self.family.absences.note(matches!(won, Ok(true)));
-        won
     }
 
     /// L2 may still hold what this instance has invalidated. A key is confirmed within a round
@@ -170,7 +78,7 @@ impl Read {
             self.line = None;
             return Err(Unavailable);
         }
-        self.woke = Instant::now();
+        self.wake();
         Ok(())
     }
 
@@ -190,7 +98,7 @@ impl Read {
             let replies = self
                 .ask(held.iter().map(|at| Op::Peek(self.wanted[*at].name.clone())).collect())
                 .await?;
-            let (now, mut replies) = (self.now()?, replies.into_iter());
+            let (now, mut replies) = (self.store_time()?, replies.into_iter());
             held.retain(|at| {
                 let wanted = &mut self.wanted[*at];
                 let before = wanted.seen.header();
@@ -206,7 +114,7 @@ impl Read {
 
     /// Claims the keys that nobody holds. False if someone else was faster on any of them.
     async fn claim(&mut self) -> Result<bool, Unavailable> {
-        let now = self.now()?;
+        let now = self.store_time()?;
         let free = self.open_keys(|wanted| wanted.seen.holder(now).is_none());
         if free.is_empty() {
             return Ok(true);
@@ -223,16 +131,22 @@ impl Read {
         let replies = self.ask(ops).await.inspect_err(|_| self.release_leases())?;
         let mut none_lost = true;
         for ((at, token), reply) in free.into_iter().zip(tokens).zip(replies) {
-            let wanted = &mut self.wanted[at];
             if reply == Reply::Done {
-                wanted.token = Some(token);
+                self.wanted[at].token = Some(token);
             } else {
-                wanted.lease.take().into_iter().for_each(|lease| self.core.leases.forget(lease));
-                wanted.note(&reply);
-                none_lost &= wanted.seen == Seen::OffLimits;
+                self.forget_lease(at);
+                self.wanted[at].note(&reply);
+                none_lost &= !self.wanted[at].is_open();
             }
         }
         Ok(none_lost)
+    }
+
+    /// For a lease that was never won, or that a fill has ended.
+    pub(super) fn forget_lease(&mut self, at: usize) {
+        if let Some(lease) = self.wanted[at].lease.take() {
+            self.core.leases.forget(lease);
+        }
     }
 
     pub(super) fn release_leases(&mut self) {

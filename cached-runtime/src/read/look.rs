@@ -27,7 +27,7 @@ impl Read {
             reads.push(Op::Get(wanted.name.clone()));
         }
         let mut replies = self.ask(reads).await?.into_iter();
-        let (now, read_at) = (self.now()?, self.woke);
+        let (now, read_at) = (self.store_time()?, self.woke);
         let mut candidates = SmallVec::<[Candidate; 1]>::new();
         for at in 0..self.wanted.len() {
             let Some(reply) = self.wanted[at].is_open().then(|| replies.next()).flatten() else {
@@ -48,11 +48,6 @@ impl Read {
             self.accept(candidate, now, read_at);
         }
         Ok(())
-    }
-
-    /// The store's clock, when this call last woke.
-    pub(super) fn now(&self) -> Result<u64, Unavailable> {
-        self.line.as_ref().map(|line| line.clock_at(self.woke)).ok_or(Unavailable)
     }
 
     fn candidate(

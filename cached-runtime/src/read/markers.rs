@@ -14,8 +14,8 @@ use super::frame::{Frame, Learnt};
 use super::held::TOKEN_LIFE;
 use super::look::Candidate;
 use super::{Purpose, Read};
-use crate::entry::{MAX_DEPENDENCIES, Token};
-use crate::invalidate::marker_of;
+use crate::entry::{MAX_DEPENDENCIES, Token, marker_of};
+
 use crate::key::Name;
 use crate::store::{Op, Reply, Unavailable};
 
@@ -40,10 +40,7 @@ impl Read {
         names.dedup();
         names.retain(|name| self.core.invalidator.pending(name).is_none());
         let replies = self.ask(names.iter().map(|name| Op::Get(marker_of(name))).collect()).await?;
-        let current = |name: &Name| match &replies[names.binary_search(name).ok()?] {
-            Reply::Found(marker) => Token::read(marker),
-            _ => None,
-        };
+        let current = |name: &Name| replies[names.binary_search(name).ok()?].token();
         candidates.retain(|c| {
             c.body.dependencies.iter().all(|(name, token)| current(name) == Some(*token))
         });

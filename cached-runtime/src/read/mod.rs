@@ -8,8 +8,10 @@
 //! fill ── prove the dependencies ── store if the token is still there ── keep in L1
 //! ```
 //!
-//! A single call is a batch of one. Dropping a [`Read`] releases whatever it still holds.
+//! A key that is likely absent is claimed unread. A single call is a batch of one.
+//! Dropping a [`Read`] releases whatever it still holds.
 
+mod absences;
 mod board;
 mod core;
 mod fill;
@@ -19,6 +21,7 @@ mod lease;
 mod look;
 mod markers;
 mod reload;
+mod wanted;
 
 use std::sync::Arc;
 
@@ -32,17 +35,17 @@ pub use self::core::Mode;
 pub(crate) use fill::Loaded;
 pub(crate) use frame::Frame;
 pub use frame::depends_on;
+pub(crate) use wanted::Wanted;
 
 use self::core::FamilyState;
 use crate::clock::Deadline;
-use crate::entry::{Cacheable, Token, Value, ValueType};
+use crate::entry::{Cacheable, Value, ValueType};
 use crate::family::{Rules, Site};
-use crate::key::{Name, Packed};
+
 use crate::local::{Answer, Flight, Keep, Outcome};
 use crate::stats::Counters;
 use crate::store::{Line, Ops, Reply, Unavailable};
-use held::LeaseId;
-use lease::Seen;
+
 use markers::Tokens;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,52 +57,6 @@ pub(crate) enum Purpose {
     LimitOnly,
     /// Straight to the loader. An enclosing load still comes to depend on the keys.
     Bypass,
-}
-
-/// One key of a call.
-pub(crate) struct Wanted {
-    name: Name,
-    packed: Packed,
-    /// What its entry in L2 is sealed with.
-    seal: u64,
-    /// The names in the `depends_on` option.
-    declared: Vec<Name>,
-    /// How many flights have failed this call.
-    wave: usize,
-    lane: usize,
-    /// The flight that this call leads.
-    flight: Option<Arc<Flight>>,
-    seen: Seen,
-    /// A token that a reply showed before the load began. A fill needs one.
-    token: Option<Token>,
-    lease: Option<LeaseId>,
-    /// The dependencies of an entry that was of no use. The load will likely learn them again.
-    likely: Vec<Name>,
-    pub value: Option<Value>,
-}
-
-impl Wanted {
-    pub fn new(name: Name, packed: Packed, seal: u64, declared: Vec<Name>) -> Self {
-        Self {
-            name,
-            packed,
-            seal,
-            declared,
-            wave: 0,
-            lane: 0,
-            flight: None,
-            seen: Seen::Unread,
-            token: None,
-            lease: None,
-            likely: Vec::new(),
-            value: None,
-        }
-    }
-
-    /// Whether this call leads the key, and can store its value in L2.
-    fn may_fill(&self) -> bool {
-        self.flight.is_some() && self.token.is_some()
-    }
 }
 
 /// One call that has missed L1.
@@ -118,7 +75,7 @@ pub(crate) struct Read {
     parent: Option<Arc<Frame>>,
     /// Gone after the first failure, so that L2 costs a call one timeout at most.
     line: Option<Arc<Line>>,
-    /// When the call last waited for a flight, L2 or its loader. It saves reading the clock.
+    /// Stands for "now", which is dear to read. Every wait must end with [`Self::wake`].
     woke: Instant,
     /// The markers that existed before the loader started.
     marked: Tokens,
@@ -228,7 +185,7 @@ impl Read {
         if self.wanted.iter().any(|w| w.may_fill() && w.declared.len() + w.likely.len() > 0) {
             Box::pin(self.mark_known_names()).await;
         }
-        let now = Instant::now();
+        let now = self.wake();
         if self.purpose != Purpose::LimitOnly {
             self.leads().for_each(|flight| flight.set_deadline(now + self.rules.max_wait));
             self.frame = Some(Frame::new(self));
@@ -254,9 +211,19 @@ impl Read {
     fn end_load(&mut self) -> Option<Instant> {
         self.slot = None;
         let since = self.loading_since.take()?;
-        self.woke = Instant::now();
-        self.counters().load_latency.record(self.woke - since);
+        let took = self.wake() - since;
+        self.counters().load_latency.record(took);
         Some(since)
+    }
+
+    fn wake(&mut self) -> Instant {
+        self.woke = Instant::now();
+        self.woke
+    }
+
+    /// The store's clock, when this call last woke.
+    fn store_time(&self) -> Result<u64, Unavailable> {
+        self.line.as_ref().map(|line| line.clock.at(self.woke)).ok_or(Unavailable)
     }
 
     fn counters(&self) -> &Counters {
@@ -268,11 +235,13 @@ impl Read {
     }
 
     async fn ask(&mut self, ops: Ops) -> Result<SmallVec<[Reply; 1]>, Unavailable> {
+        if ops.is_empty() {
+            return Ok(SmallVec::new());
+        }
         let (line, started) = (self.line.as_ref().ok_or(Unavailable)?, Instant::now());
         let replies = line.run(ops, started).await;
-        self.woke = Instant::now();
-        let took = self.woke - started;
-        line.note_latency(took);
+        let took = self.wake() - started;
+        self.line.iter().for_each(|line| line.note_latency(took));
         self.counters().l2_latency.record(took);
         let replies = replies.ok().filter(|all| !all.iter().any(|r| matches!(r, Reply::Failed(_))));
         if replies.is_none() {

@@ -13,8 +13,8 @@ use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Op, Reply, Session, StoreError};
-use crate::clock::millis;
+use super::{Op, Reply, Session, StoreClock, StoreError};
+
 use crate::stats::Throttle;
 
 /// Batches that may be away at once, so that Redis works on one while we read another.
@@ -111,15 +111,13 @@ pub(crate) struct Line {
     queue: Mutex<Queue>,
     work: Notify,
     batches_answered: AtomicU64,
-    opened: Instant,
-    /// What the store's clock showed at `opened`.
-    clock_offset: AtomicU64,
+    pub clock: StoreClock,
     slow_warning: Throttle,
     error_warning: Throttle,
 }
 
 impl Line {
-    pub fn new(session: Box<dyn Session>, timeout: Duration) -> Arc<Self> {
+    pub fn new(session: Box<dyn Session>, clock: StoreClock, timeout: Duration) -> Arc<Self> {
         Arc::new(Self {
             session,
             timeout,
@@ -129,22 +127,10 @@ impl Line {
             queue: Mutex::default(),
             work: Notify::new(),
             batches_answered: AtomicU64::new(0),
-            opened: Instant::now(),
-            clock_offset: AtomicU64::new(0),
+            clock,
             slow_warning: Throttle::default(),
             error_warning: Throttle::default(),
         })
-    }
-
-    /// The store's clock, in milliseconds.
-    pub fn clock_at(&self, moment: Instant) -> u64 {
-        self.clock_offset.load(Ordering::Relaxed).wrapping_add(millis(moment - self.opened))
-    }
-
-    /// Notes that the store's clock showed `now` between `asked` and this moment.
-    pub fn set_clock(&self, now: u64, asked: Instant) {
-        let midpoint = self.opened.elapsed().saturating_sub(asked.elapsed() / 2);
-        self.clock_offset.store(now.wrapping_sub(millis(midpoint)), Ordering::Relaxed);
     }
 
     pub fn is_usable(&self) -> bool {
@@ -164,9 +150,7 @@ impl Line {
     /// The deadline counts from `asked`.
     pub async fn run(&self, mut ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
         let piece = next_piece(&mut ops);
-        if piece.is_empty() {
-            Ok(Replies::new())
-        } else if ops.is_empty() {
+        if ops.is_empty() && !piece.is_empty() {
             self.run_piece(piece, asked).await
         } else {
             Box::pin(self.run_pieces(piece, ops)).await

@@ -1,5 +1,6 @@
 //! The shared store. It knows nothing of leases, so that the protocol is written once.
 
+mod clock;
 mod line;
 mod memory;
 mod redis;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
+pub(crate) use clock::StoreClock;
 pub(crate) use line::{Line, Link, Ops, Unavailable};
 pub use memory::MemoryStore;
 pub(crate) use redis::{RedisStore, Tls};
@@ -98,6 +100,14 @@ pub(crate) enum Reply {
     /// The marker without its time of birth, and its age by the store's clock.
     Marked(Bytes, Duration),
     Failed(Box<StoreError>),
+}
+
+impl Reply {
+    /// The token of the marker that a `Get` has found.
+    pub fn token(&self) -> Option<Token> {
+        let Self::Found(marker) = self else { return None };
+        Token::read(marker)
+    }
 }
 
 #[derive(Clone, Copy, Default)]

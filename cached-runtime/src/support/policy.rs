@@ -12,7 +12,7 @@ use super::probe::{Probe, Returns};
 use super::{Call, Load, hit};
 use crate::cache::Cache;
 use crate::entry::{Cacheable, Codec, Storable, ValueType, summarize};
-use crate::family::{Expiry, FOREVER, Family, Rules, Site};
+use crate::family::{Expiry, Family, Rules, Site};
 use crate::key::Key;
 
 /// The options of [`Cache::get_or_load`], for values of type `T`. They mean what the options of
@@ -64,7 +64,7 @@ impl<T: Cacheable + Storable + Debug> Policy<T> {
 
     /// The L1 TTL of hot keys.
     pub fn hot_l1_ttl(mut self, ttl: Duration) -> Self {
-        self.rules.hot_l1_ttl = ttl.min(FOREVER);
+        self.rules.hot_l1_ttl = ttl;
         self
     }
 }

@@ -96,12 +96,12 @@ async fn markers(store: &dyn Store) {
         Reply::Marked(marker, age) => (Token::read(&marker).unwrap(), age),
         other => panic!("{other:?}"),
     };
-    let (token, age) = mark(20 * SHORT).await;
+    let (token, age) = mark(60 * SHORT).await;
     assert_eq!((age, mark(LONG).await.0, mark(SHORT).await.0), (Duration::ZERO, token, token));
-    sleep(21 * SHORT).await;
+    sleep(61 * SHORT).await;
     let (later, age) = mark(SHORT).await;
     assert!(
-        later == token && (21 * SHORT..LONG).contains(&age),
+        later == token && (61 * SHORT..LONG).contains(&age),
         "it was extended, and never shortened"
     );
     session.delete(&[], &["m".into()], None).await.unwrap();

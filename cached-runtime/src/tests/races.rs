@@ -233,10 +233,14 @@ on_both_stores! {
 
     async fn a_takeover_keeps_the_token_so_a_slow_holder_loses_nothing(store) {
         let [slow, next, reader] = instances(store).await;
-        let is_renewal = |step: &Step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Patch { .. }));
-        let renewals: Vec<Hold> = (0..3).map(|_| slow.traps.set(false, is_renewal)).collect();
+        let is_patch = |step: &Step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Patch { .. }));
+        let renewals: Vec<Hold> = (0..100).map(|_| slow.traps.set(false, is_patch)).collect();
         let (first, first_query) = slow.start_slow(Kind::Plain).await;
-        let (_second, _second_query) = next.start_slow(Kind::Plain).await;
+        let (mut takeover, mut second_query) = (next.traps.set(true, is_patch), next.queries.set(true, |_| true));
+        next.start(Kind::Plain);
+        takeover.reached().await;
+        drop(takeover);
+        second_query.reached().await;
         drop((renewals, first_query));
         assert_eq!((first.await.unwrap(), reader.read(Kind::Plain).await, reader.count(|f| f.l2_hits)), (0, 0, 1));
     }
@@ -339,7 +343,7 @@ on_both_stores! {
     async fn a_failed_load_gets_no_stale_value_whose_invalidation_is_undelivered(store) {
         let [a, ..] = instances(store).await;
         a.read(Kind::Stale).await;
-        sleep(Duration::from_millis(100)).await;
+        sleep(Duration::from_secs(1)).await;
         a.queries_fail.store(true, SeqCst);
         assert_eq!((a.read(Kind::Stale).await, a.count(|f| f.load_errors)), (0, 1));
         let mut query = a.queries.set(true, |_| true);

@@ -9,6 +9,7 @@ mod tests;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -38,6 +39,9 @@ pub struct Options {
     /// How many products a new catalogue gets.
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..))]
     products: u32,
+    /// How long a call waits for Redis, in milliseconds.
+    #[arg(long, default_value_t = 200)]
+    timeout: u64,
 }
 
 pub async fn run(options: Options, redis: Option<&str>) -> Result<()> {
@@ -73,7 +77,9 @@ impl Service {
             Some(file) => Database::open(file, options.products).await?,
             None => Database::temporary(options.products, READERS).await?,
         };
-        let mut cache = Cache::builder().namespace(database.namespace());
+        let mut cache = Cache::builder()
+            .namespace(database.namespace())
+            .timeout(Duration::from_millis(options.timeout));
         if let Some(url) = redis {
             cache = cache.redis(url);
         }

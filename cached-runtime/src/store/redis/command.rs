@@ -102,7 +102,7 @@ impl Command {
     }
 }
 
-/// The name of its function in the script. Operations with one name can share a command.
+/// Operations with one name can share a command. The script knows all but `get` by it.
 pub(super) fn operation(op: &Op) -> &'static str {
     match op {
         Op::Get(_) => "get",

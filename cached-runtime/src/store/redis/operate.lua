@@ -8,7 +8,7 @@ local function peek(key)
   local head = try('GETRANGE', key, '0', HEAD_END)
   if type(head) == 'table' then
     if string.find(head.err, 'WRONGTYPE') then return '' end
-    error(head)
+    error(head.err)
   end
   if head == '' and call('EXISTS', key) == 0 then return 0 end
   return head
@@ -18,15 +18,23 @@ local function extend(key, ttl)
   if call('PTTL', key) < tonumber(ttl) then call('PEXPIRE', key, ttl) end
 end
 
--- A full Redis refuses writes but not deletes. Left as it is, the key would keep others waiting.
-local function written(key, reply)
-  local refusal = type(reply) == 'table' and reply.err
-  if refusal and string.find(refusal, 'OOM') then call('DEL', key) end
-  return refusal and {refusal} or 1
+local function refusal(reply)
+  return type(reply) == 'table' and reply.err and {reply.err}
 end
 
+-- A full Redis refuses writes but not deletes. Left as it is, the key would keep others waiting.
+local function written(key, reply)
+  local refused = refusal(reply)
+  if refused and string.find(refused[1], 'OOM') then call('DEL', key) end
+  return refused or 1
+end
+
+-- A full Redis refuses it even for a key that exists, and is worth reading.
 local function create(key, i)
-  return call('SET', key, ARGV[2 * i], 'NX', 'PX', ARGV[2 * i + 1]) and 1 or peek(key)
+  local reply = try('SET', key, ARGV[2 * i], 'NX', 'PX', ARGV[2 * i + 1])
+  if reply and reply.ok then return 1 end
+  local head = peek(key)
+  return head == 0 and refusal(reply) or head
 end
 
 local function mark(key, i)
@@ -34,8 +42,7 @@ local function mark(key, i)
   local now = time[1] * 1000000 + time[2]
   local head = peek(key)
   if head == 0 then
-    call('SET', key, value .. string.format('%.0f', now), 'PX', ttl)
-    return {value, 0}
+    return refusal(try('SET', key, value .. string.format('%.0f', now), 'PX', ttl)) or {value, 0}
   end
   local born = sub(head, 1, 4) == MAGIC and tonumber(sub(head, #value + 1))
   if not born then return head end
