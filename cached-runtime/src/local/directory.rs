@@ -15,6 +15,7 @@ use super::hot::Hot;
 use super::index::SAMPLES;
 use super::log::Log;
 use super::names::Names;
+use super::sweep::Sweep;
 use super::{Answer, Flight, Hasher, Id, Index};
 use crate::clock::Deadline;
 use crate::entry::Value;
@@ -29,10 +30,6 @@ const DEPENDENCY_OVERHEAD: usize = 96;
 /// Enough to tell the eviction policy of nearly every hit, up to a hit ratio of 90%.
 const SAMPLES_PER_MISS: usize = 8;
 
-/// Places that one hold of the lock searches for expired entries.
-const SWEEP: usize = 1_024;
-const SWEEP_EVERY: Duration = Duration::from_millis(500);
-
 /// A value for L1.
 pub(crate) struct Keep {
     pub value: Value,
@@ -41,20 +38,6 @@ pub(crate) struct Keep {
     pub deadline: Deadline,
     /// The deadline if the key is hot, where that differs.
     pub hot_deadline: Option<Deadline>,
-}
-
-/// The search for expired entries, which runs only when there can be any.
-#[derive(Default)]
-struct Sweep {
-    due: Option<Instant>,
-    /// Where the running search has got to.
-    place: Option<usize>,
-}
-
-impl Sweep {
-    fn not_after(&mut self, due: Instant) {
-        self.due = Some(self.due.map_or(due, |other| other.min(due)));
-    }
 }
 
 pub(crate) struct Directory {
@@ -291,7 +274,8 @@ impl Directory {
 
     /// Frees expired entries and catches up on the samples. True if there is more to do.
     pub fn tidy(&mut self) -> bool {
-        if self.sweep() {
+        self.sweep.step(&mut self.holders).into_iter().for_each(|id| self.remove(id));
+        if self.sweep.is_running() {
             return true;
         }
         self.read_samples(SAMPLES);
@@ -301,22 +285,6 @@ impl Directory {
         self.drop_evicted();
         self.index.reclaim();
         false
-    }
-
-    fn sweep(&mut self) -> bool {
-        let now = Instant::now();
-        let starts = |sweep: &mut Sweep| sweep.due.take_if(|due| *due <= now).map(|_| 0);
-        let Some(from) = self.sweep.place.or_else(|| starts(&mut self.sweep)) else { return false };
-        let to = self.holders.places().min(from + SWEEP);
-        for place in from..to {
-            match self.holders.entry_at(place) {
-                Some((id, _, entry)) if entry.expires <= now => self.remove(id),
-                Some((.., entry)) => self.sweep.not_after(entry.expires.max(now + SWEEP_EVERY)),
-                None => {}
-            }
-        }
-        self.sweep.place = Some(to).filter(|to| *to < self.holders.places());
-        self.sweep.place.is_some()
     }
 
     pub fn read_samples(&mut self, then_want: usize) {

@@ -13,6 +13,7 @@ mod hot;
 mod index;
 mod log;
 mod names;
+mod sweep;
 mod table;
 
 use std::sync::Arc;
