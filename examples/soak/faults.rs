@@ -116,7 +116,10 @@ async fn kill_lease_holder(soak: &mut Soak) -> Result<()> {
     soak.history.deaths.insert(holder.id, soak.clock.now());
     holder.kill(&mut soak.history)?;
     soak.crew.add_worker()?;
-    soak.crew.order(Order::WriteTo(vec![HOT_ITEMS])).await
+    soak.crew.order(Order::WriteTo(vec![HOT_ITEMS])).await?;
+    // So that the waits for its other leases count towards this fault, and not the next phase.
+    sleep(Duration::from_secs(2)).await;
+    Ok(())
 }
 
 /// Gives the number of the leased report. A claim can time out on a busy machine.
