@@ -10,7 +10,7 @@ use super::{Purpose, Read, Wanted};
 use crate::entry::{Body, MAGIC, Nothing};
 use crate::family::FOREVER;
 use crate::local::{Answer, Outcome};
-use crate::store::{Op, Ops, Reply, Unavailable};
+use crate::store::{Op, Reply, Unavailable};
 
 /// An entry that will do, if its dependencies hold.
 pub(super) struct Candidate {
@@ -22,10 +22,8 @@ pub(super) struct Candidate {
 impl Read {
     /// Answers the keys whose entries are fresh, or stale for less than `grace`.
     pub(super) async fn look(&mut self, grace: Duration) -> Result<(), Unavailable> {
-        let mut reads = Ops::new();
-        for wanted in self.wanted.iter().filter(|wanted| wanted.is_open()) {
-            reads.push(Op::Get(wanted.name.clone()));
-        }
+        let open = self.wanted.iter().filter(|wanted| wanted.is_open());
+        let reads = open.map(|wanted| Op::Get(wanted.name.clone())).collect();
         let mut replies = self.ask(reads).await?.into_iter();
         let (now, read_at) = (self.store_time()?, self.woke);
         let mut candidates = SmallVec::<[Candidate; 1]>::new();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::Either;
+use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
@@ -147,13 +147,18 @@ impl Line {
         drop(std::mem::take(&mut *self.queue.lock()));
     }
 
-    /// The deadline counts from `asked`.
-    pub async fn run(&self, mut ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
+    /// Starts at once, with the deadline counted from `asked`. This path has no `async fn`,
+    /// each of which would keep room for `ops` in the future of every miss.
+    pub fn run(
+        &self,
+        mut ops: Ops,
+        asked: Instant,
+    ) -> impl Future<Output = Result<Replies, Unavailable>> {
         let piece = next_piece(&mut ops);
         if ops.is_empty() && !piece.is_empty() {
-            self.run_piece(piece, asked).await
+            Either::Left(self.run_piece(piece, asked))
         } else {
-            Box::pin(self.run_pieces(piece, ops)).await
+            Either::Right(Box::pin(self.run_pieces(piece, ops)))
         }
     }
 
@@ -166,7 +171,11 @@ impl Line {
         Ok(replies)
     }
 
-    async fn run_piece(&self, ops: Ops, asked: Instant) -> Result<Replies, Unavailable> {
+    fn run_piece(
+        &self,
+        ops: Ops,
+        asked: Instant,
+    ) -> impl Future<Output = Result<Replies, Unavailable>> {
         let waiting = Waiting::among(&self.callers);
         // A lone caller has nothing to merge with, and saves two hops between tasks.
         let request = if waiting.is_alone && self.is_usable() {
@@ -174,10 +183,14 @@ impl Line {
             Either::Left(replies.map(|replies| Ok(self.noted(replies).into())))
         } else {
             let (sender, receiver) = oneshot::channel();
-            self.enqueue(ops, Some(sender))?;
+            // A refusal drops the sender.
+            let _ = self.enqueue(ops, Some(sender));
             Either::Right(receiver)
         };
-        self.in_time_from(asked, request).await?.map_err(|_| Unavailable)
+        self.in_time_from(asked, request).map(move |answer| {
+            drop(waiting);
+            answer?.map_err(|_| Unavailable)
+        })
     }
 
     /// Runs `ops` if it can, and does not say how it went.
@@ -191,13 +204,13 @@ impl Line {
         self.in_time_from(Instant::now(), work).await
     }
 
-    async fn in_time_from<T>(
+    fn in_time_from<T>(
         &self,
         started: Instant,
         work: impl Future<Output = T>,
-    ) -> Result<T, Unavailable> {
+    ) -> impl Future<Output = Result<T, Unavailable>> {
         let answered = self.batches_answered.load(Ordering::Relaxed);
-        timeout_at(started + self.timeout, work).await.map_err(|_| {
+        timeout_at(started + self.timeout, work).map_err(move |_| {
             let we_stalled = started.elapsed() > self.timeout * 5 / 4;
             if !we_stalled && answered == self.batches_answered.load(Ordering::Relaxed) {
                 self.open_breaker();
