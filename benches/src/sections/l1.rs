@@ -20,7 +20,7 @@ use crate::report::{Table, Target, figure, times};
 use crate::server::Server;
 
 pub const KEYS: u32 = 10_000;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const SAMPLE: Duration = Duration::from_millis(16);
 /// In the order of `everyone`.
 const NAMES: [&str; 7] = [

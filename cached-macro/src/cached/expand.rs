@@ -9,7 +9,7 @@
 //!     let call = {
 //!         let parts = (&id, ());
 //!         if let Some(found) = hit(site, &parts, shape) { return found; }
-//!         Call::new(site, …).want(&parts)        // owns the rendered key
+//!         Call::new(site, …).wanting(&parts)     // owns the rendered key
 //!     };
 //!     Load::new(call, shape, async move { BODY }).await
 //! }
@@ -147,29 +147,25 @@ impl Cached<'_> {
         let output = self.function.output.span();
         let at_output = |tokens: TokenStream| respanned(&tokens, output);
 
-        let codec = match self.options.codec.get() {
-            _ if self.options.l2_is_off() => quote!(),
+        let value_type = match self.options.codec.get() {
+            _ if self.options.l2_is_off() => quote!((&&__value).__serialize(__value.in_memory())),
             Some(_) => {
                 let json = at_output(quote!(__value.json()));
-                quote!(.with_codec(#support::if_json!(#json)))
+                quote!(#support::if_json!(#json))
             }
-            None => {
-                let automatic = at_output(quote!(__value.automatic()));
-                quote!(.with_codec(#automatic))
-            }
+            None => at_output(quote!(__value.automatic())),
         };
         let rules = self.computed_rules().map_or(quote!(__FAMILY.rules), |_| quote!(__rules()));
         quote! {{
             let __value = #shape.value();
-            let __type = (&&__value).__serialize((&&&&&__value).__compare(__value.in_memory() #codec));
-
+            let __type = (&&&&&__value).__compare(#value_type);
             #support::Call::new(__cache, __site, &#rules, __type, __when, __generic_parts)
         }}
     }
 
     pub(super) fn dependencies(&self) -> TokenStream {
         let names = self.dependencies.iter().map(|name| self.scope.render(name));
-        quote!(::std::vec![#(#names),*])
+        quote!(&[#(#names),*])
     }
 
     /// The calls that teach `shape` which values are "nothing", and how long each is kept.
@@ -229,9 +225,7 @@ impl Cached<'_> {
                         return __found;
                     }
                 }
-                let mut __call = #begin;
-                __call.want(&__parts, #dependencies);
-                (__call, __shape #expiry #sheds #can_fail, #absence)
+                (#begin.wanting(&__parts, #dependencies), __shape #expiry #sheds #can_fail, #absence)
             };
             #finish
         }

@@ -89,7 +89,12 @@ impl Call {
         }
     }
 
-    pub fn want(&mut self, parts: &impl Parts, depends_on: Vec<Key>) {
+    pub fn wanting(mut self, parts: &impl Parts, depends_on: &[Key]) -> Self {
+        self.want(parts, depends_on);
+        self
+    }
+
+    pub fn want(&mut self, parts: &impl Parts, depends_on: &[Key]) {
         if self.read.is_some() {
             let packed = self.site.key(parts).and_then(|key| key.pack());
             self.push(packed.zip(KeyBuilder::fill(&self.site.texts, parts)), depends_on);
@@ -98,10 +103,10 @@ impl Call {
 
     pub(super) fn want_rendered(&mut self, key: Key) {
         let packed = self.site.key(&(key.as_str(), ())).and_then(|key| key.pack());
-        self.push(packed.map(|packed| (packed, (key, 0))), Vec::new());
+        self.push(packed.map(|packed| (packed, (key, 0))), &[]);
     }
 
-    fn push(&mut self, key: Option<(Packed, (Key, u64))>, depends_on: Vec<Key>) {
+    fn push(&mut self, key: Option<(Packed, (Key, u64))>, depends_on: &[Key]) {
         let Some(read) = &mut self.read else { return };
         let Some((packed, (Key(name), kinds))) = key else {
             static WARNING: std::sync::Once = std::sync::Once::new();
@@ -119,7 +124,7 @@ impl Call {
             name,
             packed,
             seal,
-            depends_on.into_iter().map(|key| key.0).collect(),
+            depends_on.iter().map(|key| key.0.clone()).collect(),
         ));
     }
 }

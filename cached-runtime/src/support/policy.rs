@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::probe::{Probe, Returns};
 use super::{Call, Load, hit};
 use crate::cache::Cache;
-use crate::entry::{Cacheable, Codec, Storable, ValueType, summarize};
+use crate::entry::{Cacheable, Storable, summarize};
 use crate::family::{Expiry, Family, Rules, Site};
 use crate::key::Key;
 
@@ -140,10 +140,7 @@ impl Cache {
         shape.expiry = policy.expiry;
         shape.is_empty =
             Some(if policy.rules.null_ttl.is_zero() { is_none } else { is_none_or_empty });
-        let value_type = ValueType::of::<T>()
-            .with_codec(Codec::automatic::<T>())
-            .with_serialize::<T>()
-            .with_debug::<T>();
+        let value_type = shape.value().automatic().with_debug::<T>();
         let mut call = Call::new(Some(self), policy.site, &policy.rules, value_type, true, "");
         call.want_rendered(key);
         Load::new(call, shape, (), async move { loader().await }).await

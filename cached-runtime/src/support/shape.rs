@@ -70,19 +70,19 @@ impl<V> Probe<V> {
         ValueType::of::<V>()
     }
 
-    pub fn automatic(self) -> Codec
+    pub fn automatic(self) -> ValueType
     where
         V: Storable,
     {
-        Codec::automatic::<V>()
+        self.in_memory().with_codec(Codec::automatic::<V>()).with_serialize::<V>()
     }
 
     #[cfg(feature = "json")]
-    pub fn json(self) -> Codec
+    pub fn json(self) -> ValueType
     where
         V: Storable,
     {
-        Codec::json::<V>()
+        self.in_memory().with_codec(Codec::json::<V>()).with_serialize::<V>()
     }
 }
 
