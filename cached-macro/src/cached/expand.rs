@@ -78,7 +78,6 @@ impl Cached<'_> {
                 sites: ::std::sync::OnceLock::new(),
             };
             #support::submit!(#support::Registered(&__FAMILY));
-
         }
     }
 

@@ -7,7 +7,7 @@ use super::Cache;
 
 static INSTALLED: OnceLock<Cache> = OnceLock::new();
 
-/// Spares a program that has no scopes the look at the task-local, a tenth of a hit.
+/// Spares a program that has no scopes the look at the task-local, on every hit.
 static HAS_SCOPES: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {

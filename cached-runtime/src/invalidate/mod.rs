@@ -12,7 +12,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -82,7 +81,6 @@ impl Invalidator {
             id: Token::new().0,
             journal: Mutex::default(),
             work: Default::default(),
-
             repeats: Mutex::default(),
         }
     }

@@ -15,7 +15,6 @@ use super::held::TOKEN_LIFE;
 use super::look::Candidate;
 use super::{Purpose, Read};
 use crate::entry::{MAX_DEPENDENCIES, Token, marker_of};
-
 use crate::key::Name;
 use crate::store::{Op, Reply, Unavailable};
 

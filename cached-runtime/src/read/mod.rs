@@ -41,11 +41,9 @@ use self::core::FamilyState;
 use crate::clock::Deadline;
 use crate::entry::{Cacheable, Value, ValueType};
 use crate::family::{Rules, Site};
-
 use crate::local::{Answer, Flight, Keep, Outcome};
 use crate::stats::Counters;
 use crate::store::{Line, Ops, Reply, Unavailable};
-
 use markers::Tokens;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -14,7 +14,6 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Op, Reply, Session, StoreClock, StoreError};
-
 use crate::stats::Throttle;
 
 /// Batches that may be away at once, so that Redis works on one while we read another.

@@ -16,7 +16,6 @@ use crate::cache::Cache;
 use crate::entry::{Cacheable, Nothing};
 use crate::family::Site;
 use crate::key::Parts;
-
 use crate::read::Read;
 
 /// What a batch function returns: a map. A list of pairs could hold two values for one id.
