@@ -8,7 +8,6 @@ use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::parse::{ParseStream, Parser};
 use syn::punctuated::Punctuated;
-
 use syn::{Expr, Ident, Lit, Meta, Token};
 
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

@@ -42,7 +42,7 @@ impl Wanted {
             wave: 0,
             lane: 0,
             flight: None,
-            seen: Seen::Unread,
+            seen: Seen::Absent,
             token: None,
             lease: None,
             likely: Vec::new(),
@@ -91,7 +91,7 @@ impl Wanted {
 /// What the last reply showed under a key.
 #[derive(PartialEq)]
 pub(super) enum Seen {
-    Unread,
+    /// Also before the first reply, so that an unread key is claimed as an absent one is.
     Absent,
     /// The start of something that this library wrote.
     Ours(Bytes),
