@@ -1,8 +1,7 @@
-//! A cache for each tenant, or for each test, under axum.
+//! A cache for each tenant, under axum.
 //!
-//! axum runs every connection in a task of its own, so `cache.scope(axum::serve(…))` reaches no
-//! handler. A middleware opens the scope inside the request's task. A test does the same with
-//! its one cache, and then shares nothing with the tests beside it.
+//! Each tenant's repository holds its own cache and names it in the attribute. No scope is
+//! involved, so a call uses the right cache in whatever task it runs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -26,7 +25,7 @@ struct Tenant {
 
 impl Tenant {
     /// The key names no tenant: each one's cache has a namespace.
-    #[two_level_cached(key = "page:<id>", l1_ttl = "1m", l2_ttl = "30m")]
+    #[two_level_cached(key = "page:<id>", l1_ttl = "1m", l2_ttl = "30m", cache = self.cache)]
     async fn page(&self, id: u32) -> String {
         format!("page {id} of {}", self.name)
     }
@@ -43,11 +42,15 @@ async fn enter_tenant(
     let name = request.headers().get("x-tenant").and_then(|name| name.to_str().ok());
     let tenant = name.and_then(|name| tenants.get(name)).ok_or(StatusCode::FORBIDDEN)?;
     request.extensions_mut().insert(tenant.clone());
-    Ok(tenant.cache.scope(next.run(request)).await)
+    Ok(next.run(request).await)
 }
 
-async fn page(Extension(tenant): Extension<Tenant>, Path(id): Path<u32>) -> String {
-    tenant.page(id).await
+async fn page(
+    Extension(tenant): Extension<Tenant>,
+    Path(id): Path<u32>,
+) -> Result<String, StatusCode> {
+    let task = tokio::spawn(async move { tenant.page(id).await });
+    task.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 #[tokio::main]

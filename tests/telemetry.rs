@@ -92,8 +92,9 @@ async fn one_line_for_each_change_and_no_secrets() {
     cache.install().unwrap();
     save(1).await;
     assert_eq!(
-        (lines_with("#[cache_evict]"), lines_with("did you mean \"pms:product:<name>\"")),
-        (1, 1)
+        ["#[cache_evict]", "did you mean \"pms:product:<name>\"", "\"other:service:<id>\""]
+            .map(lines_with),
+        [2, 1, 1]
     );
 
     redis.freeze();

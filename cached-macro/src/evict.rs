@@ -23,6 +23,7 @@ use syn::{Ident, LitStr, Path};
 
 use crate::function::Function;
 use crate::options::{Computed, Expression, Lenient, List, Time};
+use crate::recipe::Role;
 use crate::scope::Scope;
 use crate::template::{Placeholder, Template};
 use crate::tokens::{cache_tokens, duration_tokens, support_path};
@@ -37,6 +38,7 @@ struct Options {
     prefix: Vec<LitStr>,
     each: Lenient<Ident>,
     with: Lenient<List<Computed>>,
+    matches_reader: Lenient<List<Ident>>,
     again_after: Lenient<Time>,
     cache: Lenient<Expression>,
     #[darling(rename = "crate")]
@@ -93,11 +95,18 @@ pub fn expand(options: TokenStream, item: TokenStream) -> darling::Result<TokenS
 
 impl Evict<'_> {
     fn check(&self, errors: &mut Accumulator) {
-        let Options { each, with, again_after, cache, runtime, .. } = self.options;
+        let Options { each, with, matches_reader, again_after, cache, runtime, .. } = self.options;
         errors.extend(
-            [each.error(), with.error(), again_after.error(), cache.error(), runtime.error()]
-                .into_iter()
-                .flatten(),
+            [
+                each.error(),
+                with.error(),
+                matches_reader.error(),
+                again_after.error(),
+                cache.error(),
+                runtime.error(),
+            ]
+            .into_iter()
+            .flatten(),
         );
         if self.targets.is_empty() {
             errors.push(Error::custom(
@@ -110,6 +119,14 @@ impl Evict<'_> {
         }) {
             let message = "`with` is evaluated before the body, so it cannot use `result`; name a field, as in `<result.id>`";
             errors.push(Error::custom(message).with_span(&computed.value));
+        }
+        for name in matches_reader.items() {
+            let mut placeholders = self.targets.iter().flat_map(|t| &t.template.placeholders);
+            if !placeholders.any(|placeholder| placeholder.root == *name) {
+                let message =
+                    format!("no template has `<{name}>`; remove it from `matches_reader`");
+                errors.push(Error::custom(message).with_span(name));
+            }
         }
         let Some(each) = each.get() else { return };
         let is_known = (each == self.result && self.has_result())
@@ -156,10 +173,13 @@ impl Evict<'_> {
         let again_after = duration_tokens(
             self.options.again_after.get().map_or(AGAIN_AFTER, |time| time.duration),
         );
+        let name = function.signature.ident.to_string();
         let registrations = self.targets.iter().map(|Target { template, is_prefix }| {
-            let (literal, pattern) = (&template.literal, template.pattern());
+            let role = Role::Writer(self.options.matches_reader.items());
+            let template = self.scope.describe(template, self.options.each.get(), role);
             quote!(#support::submit!(#support::Evicts {
-                template: #literal, pattern: #pattern, is_prefix: #is_prefix, file: ::core::file!(), line: ::core::line!(),
+                template: #template, is_prefix: #is_prefix,
+                function: #name, file: ::core::file!(), line: ::core::line!(),
             });)
         });
         let (late, early): (Vec<&Target>, Vec<&Target>) =
@@ -172,18 +192,15 @@ impl Evict<'_> {
             .filter(|p| !self.names_result(p))
             .collect();
         let save = saved.iter().map(|placeholder| {
-            let (computed, value) =
-                (self.scope.computed([*placeholder]), self.scope.value(placeholder));
-            quote!({ #computed #support::KeyBuilder::default().part(#value).finish() })
+            let (computed, part) =
+                (self.scope.computed([*placeholder]), self.scope.append(placeholder));
+            quote!({ #computed #support::KeyBuilder::default() #part.finish() })
         });
         let add_late = self.add(&late, |target| {
             target.template.render(support, |placeholder| {
                 match saved.iter().position(|p| std::ptr::eq(*p, placeholder)) {
                     Some(at) => quote!(.text(__saved[#at].as_str())),
-                    None => {
-                        let value = self.scope.value(placeholder);
-                        quote!(.part(#value))
-                    }
+                    None => self.scope.append(placeholder),
                 }
             })
         });
@@ -196,22 +213,33 @@ impl Evict<'_> {
         let probe = quote!(#support::probe::Probe::<#output>::NEW);
         let probe = if matches!(output, syn::Type::Infer(_)) { probe } else { quote!((&&#probe)) };
         let body = function.body_future(&quote!(), &function.body);
-        function.rebuild(quote! {
+        let takes_connection = function.takes_connection(support, |_| true);
+        let first = quote! {
             use #support::probe::traits::*;
             #(#registrations)*
-            let __outcome = #probe.__outcome();
-            let mut __evict = #support::Evict::new(#cache, #again_after);
+            static __WRITER: #support::Writer = #support::Writer::new(#name);
+            let __takes_connection = __WRITER.with_connection(#takes_connection);
+        };
+        let keys = quote! {
+            let mut __evict = #support::Evict::new(#cache, #again_after, __takes_connection);
             #add_early
             #save
-            // An error is returned at once: held across an await, it could cost the future its `Send`.
-            let __ok = match (__outcome.split)(__evict.run(#body).await) {
-                ::core::result::Result::Ok(__ok) => __ok,
-                ::core::result::Result::Err(__error) => return __error,
-            };
-            #add_late
-            __evict.finish().await;
-            (__outcome.wrap)(__ok)
-        })
+        };
+        function.rebuild(
+            first,
+            keys,
+            quote! {
+                let __outcome = #probe.__outcome();
+                // An error is returned at once: held across an await, it could cost the future its `Send`.
+                let __ok = match (__outcome.split)(__evict.run(#body).await) {
+                    ::core::result::Result::Ok(__ok) => __ok,
+                    ::core::result::Result::Err(__error) => return __error,
+                };
+                #add_late
+                __evict.finish().await;
+                (__outcome.wrap)(__ok)
+            },
+        )
     }
 
     /// The statements that render `targets` and hand them over.

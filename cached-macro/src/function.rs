@@ -19,6 +19,8 @@ pub struct Argument {
     /// Whether it is the whole parameter, and not part of a pattern.
     pub is_whole: bool,
     pub is_mut: bool,
+    /// Its `#[cfg]` attributes, which all code that names it must repeat.
+    pub cfg: TokenStream,
 }
 
 /// What stands round the async block of a function that returns a future.
@@ -26,7 +28,6 @@ struct Wrapper {
     before: Vec<Stmt>,
     /// `Box::pin`, as `#[async_trait]` leaves it.
     call: Option<Expr>,
-    capture: TokenStream,
     /// `#[async_trait]` moves patterns into the block. They must come before the key.
     patterns: Vec<Stmt>,
 }
@@ -51,14 +52,8 @@ impl Function {
         let not_a_function = |_| {
             Error::custom(format!("`#[{attribute}]` goes on an async function that has a body"))
         };
-        let (attributes, visibility, signature, mut block) =
-            parts.parse2(item).map_err(not_a_function)?;
-        // A `$body:block` from a declarative macro comes in an invisible group.
-        while let (Delimiter::None, Some(TokenTree::Group(inner))) =
-            (block.delimiter(), block.stream().into_iter().next())
-        {
-            block = inner;
-        }
+        let (attributes, visibility, signature, block) =
+            parts.parse2(with_visible_body(item)).map_err(not_a_function)?;
         let output = match &signature.output {
             ReturnType::Default => syn::parse_quote_spanned!(signature.ident.span()=> ()),
             ReturnType::Type(_, ty) => (**ty).clone(),
@@ -126,8 +121,7 @@ impl Function {
         let (patterns, rest): (Vec<Stmt>, Vec<Stmt>) =
             block.block.stmts.into_iter().partition(|s| self.take_pattern(s));
         self.body = rest.iter().map(|statement| self.excuse_rebinding(statement)).collect();
-        self.wrapper =
-            Some(Wrapper { before, call, capture: block.capture.to_token_stream(), patterns });
+        self.wrapper = Some(Wrapper { before, call, patterns });
         Some(())
     }
 
@@ -140,7 +134,8 @@ impl Function {
         let Some(at) = self.arguments.iter().position(is_renamed) else { return false };
         let renamed = self.arguments.remove(at);
         let is_named = |argument: &Argument| argument.name != renamed.name;
-        self.arguments.extend(bindings(pat, &renamed.ty, false).into_iter().filter(is_named));
+        self.arguments
+            .extend(bindings(pat, &renamed.ty, false, &renamed.cfg).into_iter().filter(is_named));
         true
     }
 
@@ -161,24 +156,102 @@ impl Function {
                 return __typed;
             }
         };
+        // The body has a block of its own, or what it imports could hide the return type.
+        let body = quote_spanned!(Span::call_site().located_at(self.body_span)=> { #body });
         let mut block = Group::new(Delimiter::Brace, quote!(#typed_return #prelude #body));
         block.set_span(self.body_span);
         quote!(async move #block)
     }
 
-    /// The function with `statements` in place of its async body.
-    pub fn rebuild(&self, statements: TokenStream) -> TokenStream {
+    /// All of the function's own code, or `None` while it is half typed.
+    pub fn code(&self) -> Option<Expr> {
+        let (before, body) = (self.before(), &self.body);
+        syn::parse2(quote!({ #(#before)* #body })).ok()
+    }
+
+    fn before(&self) -> &[Stmt] {
+        self.wrapper.as_ref().map_or(&[], |wrapper| &wrapper.before)
+    }
+
+    /// Whether the returned future cannot reach all the arguments, because it may not borrow
+    /// them or they have been moved. Keys are then made when the function is called.
+    pub fn renders_at_call(&self) -> bool {
+        let (Some(Wrapper { before, .. }), ReturnType::Type(_, future)) =
+            (&self.wrapper, &self.signature.output)
+        else {
+            return false;
+        };
+        let (before, future) = (quote!(#(#before)*), future.to_token_stream().to_string());
+        let is_moved = |a: &Argument| referent(&a.ty).is_none() && mentions(&before, &a.name);
+        let takes_a_borrow = self.receiver().is_some()
+            || self.arguments.iter().any(|argument| referent(&argument.ty).is_some());
+        let borrows_nothing = future.contains("'static")
+            || future.contains("use <")
+            || !(future.starts_with("impl") || future.contains('\''));
+        !future.contains("'async_trait")
+            && (takes_a_borrow && borrows_nothing || self.arguments.iter().any(is_moved))
+    }
+
+    /// An expression of type `bool`: whether `self`, or an argument that `counts`, is a
+    /// database connection or transaction.
+    pub fn takes_connection(
+        &self,
+        support: &TokenStream,
+        counts: impl Fn(&Ident) -> bool,
+    ) -> TokenStream {
+        let receiver = self.receiver().map(|receiver| receiver.self_token).into_iter();
+        let is_in_reach = |argument: &&Argument| argument.is_whole || self.wrapper.is_none();
+        let arguments = self.arguments.iter().filter(is_in_reach).filter(|a| counts(&a.name));
+        let (cfg, name): (Vec<_>, Vec<_>) = arguments.map(|a| (&a.cfg, &a.name)).unzip();
+        quote!(#support::has_connection(&[
+            #(::core::any::type_name_of_val(&#receiver),)*
+            #(#cfg ::core::any::type_name_of_val(&#name),)*
+        ]))
+    }
+
+    /// The function with a new body. `first` comes before all of the user's code, `keys` reads
+    /// the arguments, and `rest` runs in the future.
+    pub fn rebuild(&self, first: TokenStream, keys: TokenStream, rest: TokenStream) -> TokenStream {
         let Self { attributes, visibility, signature, .. } = self;
         let statements = match &self.wrapper {
-            None => statements,
-            Some(Wrapper { before, call, capture, patterns }) => {
-                let future = quote!(async #capture { #(#patterns)* #statements });
+            None => quote!(#keys #rest),
+            Some(Wrapper { before, call, patterns }) => {
+                let (outside, inside) = match self.renders_at_call() {
+                    false => (quote!(#(#before)*), keys),
+                    true if self.changes_arguments() => (quote!(#(#before)* #keys), quote!()),
+                    true => (quote!(#keys #(#before)*), quote!()),
+                };
+                let future = quote!(async move { #(#patterns)* #inside #rest });
                 let future = call.as_ref().map_or(future.clone(), |call| quote!(#call(#future)));
-                quote!(#(#before)* #future)
+                quote!(#outside #future)
             }
         };
-        quote!(#(#attributes)* #visibility #signature { #statements })
+        quote!(#(#attributes)* #visibility #signature { #first #statements })
     }
+
+    /// Whether the statements before the async block shadow or may assign an argument. A key
+    /// shows an argument as the block sees it.
+    fn changes_arguments(&self) -> bool {
+        self.arguments.iter().any(|argument| argument.is_mut || self.shadows(&argument.name))
+    }
+
+    /// Whether a statement before the async block binds `name` again.
+    pub fn shadows(&self, name: &Ident) -> bool {
+        self.before().iter().any(|statement| {
+            matches!(statement, Stmt::Local(local) if bound_names(&local.pat).iter().any(|b| b.ident == *name))
+        })
+    }
+}
+
+/// A `$body:block` from a declarative macro comes in an invisible group, which this removes.
+fn with_visible_body(item: TokenStream) -> TokenStream {
+    let mut tokens: Vec<TokenTree> = item.into_iter().collect();
+    while let Some(TokenTree::Group(group)) = tokens
+        .pop_if(|last| matches!(last, TokenTree::Group(g) if g.delimiter() == Delimiter::None))
+    {
+        tokens.extend(group.stream());
+    }
+    tokens.into_iter().collect()
 }
 
 /// The body's `#![allow(…)]` cannot stay, since the body no longer comes first.
@@ -189,11 +262,25 @@ fn outer(attribute: Attribute) -> Attribute {
 fn arguments_in(input: &FnArg) -> Vec<Argument> {
     match input {
         FnArg::Receiver(_) => Vec::new(),
-        FnArg::Typed(typed) => bindings(&typed.pat, &typed.ty, matches!(*typed.pat, Pat::Ident(_))),
+        FnArg::Typed(typed) => {
+            let cfg = typed.attrs.iter().filter(|attribute| attribute.path().is_ident("cfg"));
+            bindings(&typed.pat, &typed.ty, matches!(*typed.pat, Pat::Ident(_)), &quote!(#(#cfg)*))
+        }
     }
 }
 
-fn bindings(pattern: &Pat, ty: &Type, is_whole: bool) -> Vec<Argument> {
+fn bindings(pattern: &Pat, ty: &Type, is_whole: bool, cfg: &TokenStream) -> Vec<Argument> {
+    let argument = |b: &syn::PatIdent| Argument {
+        name: b.ident.clone(),
+        ty: ty.clone(),
+        is_whole,
+        is_mut: b.mutability.is_some(),
+        cfg: cfg.clone(),
+    };
+    bound_names(pattern).into_iter().map(argument).collect()
+}
+
+pub fn bound_names(pattern: &Pat) -> Vec<&syn::PatIdent> {
     struct Bindings<'a>(Vec<&'a syn::PatIdent>);
     impl<'a> Visit<'a> for Bindings<'a> {
         fn visit_pat_ident(&mut self, binding: &'a syn::PatIdent) {
@@ -202,13 +289,7 @@ fn bindings(pattern: &Pat, ty: &Type, is_whole: bool) -> Vec<Argument> {
     }
     let mut found = Bindings(Vec::new());
     found.visit_pat(pattern);
-    let argument = |b: &syn::PatIdent| Argument {
-        name: b.ident.clone(),
-        ty: ty.clone(),
-        is_whole,
-        is_mut: b.mutability.is_some(),
-    };
-    found.0.into_iter().map(argument).collect()
+    found.0
 }
 
 /// Finds the `T` of `Output = T`, or of `BoxFuture<'_, T>`.

@@ -19,13 +19,18 @@ pub fn expand(input: TokenStream) -> darling::Result<TokenStream> {
     template.reject_foreign_syntax(is_suspect, &mut errors);
     errors.finish()?;
     let support = support_path(runtime.as_ref());
-    Ok(template.render(&support, |placeholder| {
+    let key = template.render(&support, |placeholder| {
         let value = if placeholder.is_type() {
             placeholder.type_name(&support)
         } else {
-            placeholder.value(&placeholder.root, &support)
+            placeholder.value(&placeholder.root)
         };
         quote!(.part(#value))
+    });
+    let pattern = template.pattern();
+    Ok(quote!({
+        #support::submit!(#support::Named(#pattern));
+        #key
     }))
 }
 

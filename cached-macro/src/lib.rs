@@ -10,9 +10,11 @@ mod evict;
 mod function;
 mod key;
 mod options;
+mod recipe;
 mod scope;
 mod template;
 mod tokens;
+mod uses;
 
 use proc_macro::TokenStream;
 

@@ -207,10 +207,28 @@ impl<T: Item> FromMeta for List<T> {
 }
 
 impl Item for Ident {
-    const EXAMPLE: &'static str = "skip(pool, context)";
+    const EXAMPLE: &'static str = "matches_reader(token)";
 
     fn parse(input: ParseStream<'_>) -> syn::Result<Self> {
         input.call(syn::ext::IdentExt::parse_any)
+    }
+}
+
+/// One item of `skip(…)`: an argument, or a field of one.
+pub struct Skipped {
+    pub name: Ident,
+    pub fields: Vec<String>,
+}
+
+impl Item for Skipped {
+    const EXAMPLE: &'static str = "skip(pool, context)";
+
+    fn parse(input: ParseStream<'_>) -> syn::Result<Self> {
+        let (name, mut fields) = (<Ident as Item>::parse(input)?, Vec::new());
+        while input.parse::<Option<Token![.]>>()?.is_some() {
+            fields.push(crate::uses::field_name(&input.parse()?));
+        }
+        Ok(Self { name, fields })
     }
 }
 

@@ -10,6 +10,8 @@ use syn::ext::IdentExt;
 use crate::function::{Argument, Function, mentions};
 use crate::options::Computed;
 use crate::template::{Placeholder, Template};
+use crate::tokens::respanned;
+use crate::uses::{field_name, uses_in};
 
 pub struct Scope<'a> {
     pub function: &'a Function,
@@ -79,7 +81,7 @@ impl Scope<'_> {
         let arguments = &self.function.arguments;
         arguments.iter().find(|argument| argument.name == *name).ok_or_else(|| {
             let advice = match nearest(name, arguments.iter().map(|argument| &argument.name)) {
-                _ if name == "self" => "`self` needs no mention, so remove it".into(),
+                _ if name == "self" => "this function has no `self`".into(),
                 Some(nearest) => format!("did you mean `{nearest}`?"),
                 None => "remove it".into(),
             };
@@ -89,7 +91,7 @@ impl Scope<'_> {
     }
 
     /// The entries of `with` that `placeholders` need, in order, and the variables behind them all.
-    fn trace<'p>(
+    pub fn trace<'p>(
         &self,
         placeholders: impl IntoIterator<Item = &'p Placeholder>,
     ) -> (Vec<&Computed>, Vec<Ident>) {
@@ -119,6 +121,20 @@ impl Scope<'_> {
         self.trace(&template.placeholders).1.contains(&name.unraw())
     }
 
+    /// The fields of `argument` that `template` holds. An empty path stands for all of it.
+    pub fn fields_in(&self, template: &Template, argument: &Ident) -> Vec<Vec<String>> {
+        let mut paths = Vec::new();
+        for Computed { name, value } in self.trace(&template.placeholders).0 {
+            paths.extend(uses_in(value, argument).into_iter().map(|found| found.fields));
+            if name == argument {
+                return paths;
+            }
+        }
+        let direct = template.placeholders.iter().filter(|p| p.root.unraw() == argument.unraw());
+        paths.extend(direct.map(|placeholder| placeholder.fields.iter().map(field_name).collect()));
+        paths
+    }
+
     /// The `let` statements of `with` that `placeholders` need.
     pub fn computed<'p>(
         &self,
@@ -133,18 +149,35 @@ impl Scope<'_> {
         if self.is_type(placeholder) {
             return placeholder.type_name(self.support);
         }
-        placeholder.value(
-            &self.variable(&placeholder.root).unwrap_or(placeholder.root.clone()),
-            self.support,
-        )
+        placeholder.value(&self.root(placeholder))
+    }
+
+    fn root(&self, placeholder: &Placeholder) -> Ident {
+        self.variable(&placeholder.root).unwrap_or(placeholder.root.clone())
+    }
+
+    /// A placeholder's value as the runtime's `Part`, which a lookup needs.
+    pub fn part(&self, placeholder: &Placeholder) -> TokenStream {
+        let (support, value) = (self.support, self.value(placeholder));
+        if self.is_type(placeholder) {
+            return quote!(*#value);
+        }
+        let span = self.root(placeholder).span();
+        let probe =
+            respanned(&quote!((&&&&&#support::probe::Probe::of(__value)).__part(__value)), span);
+        quote!({ let __value = #value; #probe })
+    }
+
+    /// `.part(…)` for a `KeyBuilder`.
+    pub fn append(&self, placeholder: &Placeholder) -> TokenStream {
+        let (value, method) =
+            (self.value(placeholder), respanned(&quote!(part), self.root(placeholder).span()));
+        quote!(.#method(#value))
     }
 
     /// An expression of type `Key`.
     pub fn render(&self, template: &Template) -> TokenStream {
-        template.render(self.support, |placeholder| {
-            let value = self.value(placeholder);
-            quote!(.part(#value))
-        })
+        template.render(self.support, |placeholder| self.append(placeholder))
     }
 }
 

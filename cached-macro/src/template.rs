@@ -173,14 +173,13 @@ impl Placeholder {
     }
 
     /// A reference to the value, starting from `root`: the variable as its owner spelled it.
-    pub fn value(&self, root: &Ident, support: &TokenStream) -> TokenStream {
+    pub fn value(&self, root: &Ident) -> TokenStream {
         let fields = &self.fields;
-        let support = crate::tokens::respanned(support, root.span());
-        quote_spanned!(root.span()=> #support::part(&#root #(.#fields)*))
+        quote_spanned!(root.span()=> &#root #(.#fields)*)
     }
 
     pub fn type_name(&self, support: &TokenStream) -> TokenStream {
         let name = &self.root;
-        quote!(#support::TypeName(::core::any::type_name::<#name>()))
+        quote!(&#support::TypeName(::core::any::type_name::<#name>()))
     }
 }

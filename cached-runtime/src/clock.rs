@@ -12,6 +12,7 @@ const COARSE_LAG: Duration = Duration::from_millis(20);
 pub(crate) struct Deadline {
     /// Until the coarse clock shows this, the deadline is surely ahead.
     pub surely_ahead: u64,
+    pub born: Instant,
     pub expires: Instant,
 }
 
@@ -24,7 +25,7 @@ impl Deadline {
             Some(safe) if !clock_can_pause() => coarse.saturating_add(safe.into()).as_ticks(),
             _ => 0,
         };
-        Some(Self { surely_ahead, expires: now + ttl })
+        Some(Self { surely_ahead, born: now, expires: now + ttl })
     }
 }
 

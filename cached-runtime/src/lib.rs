@@ -60,6 +60,7 @@ mod key;
 mod stats;
 
 mod clock;
+mod debug_text;
 mod walk;
 
 #[cfg(test)]
@@ -69,12 +70,12 @@ pub use cached_macro::{cache_evict, key, two_level_cached};
 
 pub use cache::{
     AlreadyInstalled, BuildError, Cache, CacheBuilder, HotKey, Inspection, Invalidation, L2State,
-    Undelivered, WarmUp, WarmUpReport, write_scope,
+    Undelivered, WarmUp, WarmUpReport, inherit, spawn, write_scope,
 };
 #[cfg(feature = "known-keys")]
 pub use cache::{KnownId, KnownKeys, KnownKeysError};
 pub use entry::{Cacheable, Storable};
-pub use family::{CatalogEntry, Expiry, catalog};
+pub use family::{CatalogEntry, Expiry, SingleSource, catalog};
 pub use key::{Hashed, Key, KeyPart, hashed};
 pub use protect::Overloaded;
 pub use read::{Mode, depends_on};

@@ -53,28 +53,46 @@ pub(crate) trait Sink: Sized {
     fn end_item(&mut self, frame: &mut Self::Frame);
     fn close(&mut self, frame: Self::Frame);
 
-    /// A whole set or map, for a sink that has to see all its items at once.
+    /// Called before each value, so that a sink can limit depth and work.
+    #[inline(always)]
+    fn enter(&mut self) -> Walked {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn leave(&mut self) {}
+
+    /// A whole hash set or hash map, for a sink that has to see all its items at once.
     fn unordered(&mut self, group: Group, items: impl Iterator<Item: Serialize>) -> Walked {
         Walker(self).collect(group, items)
     }
 }
 
-/// The value's own `Serialize` impl failed.
-#[derive(Debug, thiserror::Error)]
-#[error("the value refused to be serialized")]
-pub struct Unserializable;
+/// Why a walk has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Unwalkable {
+    #[error("it refused to be serialized")]
+    Refused,
+    #[error("it is cyclic, or nested too deeply")]
+    TooDeep,
+    #[error("it is too large")]
+    TooLarge,
+}
 
-impl ser::Error for Unserializable {
+impl ser::Error for Unwalkable {
     fn custom<T: Display>(_: T) -> Self {
-        Self
+        Self::Refused
     }
 }
 
-pub(crate) type Walked = Result<(), Unserializable>;
+pub(crate) type Walked = Result<(), Unwalkable>;
 
 #[inline]
 pub(crate) fn walk<T: Serialize + ?Sized>(value: &T, sink: &mut impl Sink) -> Walked {
-    value.serialize(Walker(sink))
+    sink.enter()?;
+    value.serialize(Walker(&mut *sink))?;
+    sink.leave();
+    Ok(())
 }
 
 struct Walker<'s, S>(&'s mut S);
@@ -140,11 +158,11 @@ macro_rules! inlined {
 }
 
 type Name = &'static str;
-type Opened<'s, S> = Result<Items<'s, S>, Unserializable>;
+type Opened<'s, S> = Result<Items<'s, S>, Unwalkable>;
 
 impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
     type Ok = ();
-    type Error = Unserializable;
+    type Error = Unwalkable;
     type SerializeSeq = Items<'s, S>;
     type SerializeTuple = Items<'s, S>;
     type SerializeTupleStruct = Items<'s, S>;
@@ -181,11 +199,11 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
 
         fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Walked {
             self.0.atom(Atom::Some);
-            value.serialize(self)
+            walk(value, self.0)
         }
 
         fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Walked {
-            value.serialize(self.named(name))
+            walk(value, self.named(name).0)
         }
 
         fn serialize_tuple_struct(self, name: Name, _: usize) -> Opened<'s, S> {
@@ -218,9 +236,7 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
     }
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, values: I) -> Walked {
-        // serde has no word for a set, so the collection's name has to tell.
-        let outer_type = || type_name::<I>().split('<').next().unwrap_or_default();
-        if S::SORTS && outer_type().ends_with("HashSet") {
+        if S::SORTS && is_hashed::<I>() {
             return self.0.unordered(Group::Set, values.into_iter());
         }
         self.collect(Group::List, values.into_iter())
@@ -230,20 +246,29 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
         self,
         pairs: I,
     ) -> Walked {
-        self.0.unordered(Group::Map, pairs.into_iter())
+        if S::SORTS && is_hashed::<I>() {
+            return self.0.unordered(Group::Map, pairs.into_iter());
+        }
+        self.collect(Group::Map, pairs.into_iter())
     }
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Walked {
         // Dates and the like come this way, and a hit must not allocate for them.
         let mut text = smallvec::SmallVec::<[u8; 64]>::new();
         let mut buffer = Chunks(|chunk: &str| text.extend_from_slice(chunk.as_bytes()));
-        fmt::write(&mut buffer, format_args!("{value}")).map_err(|_| Unserializable)?;
-        self.emit(Atom::Text(str::from_utf8(&text).map_err(|_| Unserializable)?))
+        fmt::write(&mut buffer, format_args!("{value}")).map_err(|_| Unwalkable::Refused)?;
+        self.emit(Atom::Text(str::from_utf8(&text).map_err(|_| Unwalkable::Refused)?))
     }
 }
 
+/// serde does not say whether a collection has an order of its own, so its name has to tell.
+fn is_hashed<Collection>() -> bool {
+    let outer = type_name::<Collection>().split('<').next().unwrap_or_default();
+    outer.ends_with("HashSet") || outer.ends_with("HashMap")
+}
+
 /// Hands formatted output to a closure, piece by piece.
-pub(crate) struct Chunks<F>(pub F);
+struct Chunks<F>(F);
 
 impl<F: FnMut(&str)> fmt::Write for Chunks<F> {
     fn write_str(&mut self, chunk: &str) -> fmt::Result {
@@ -278,7 +303,7 @@ macro_rules! items {
     ($($trait:ident { $($method:item)* })*) => {$(
         impl<S: Sink> ser::$trait for Items<'_, S> {
             type Ok = ();
-            type Error = Unserializable;
+            type Error = Unwalkable;
 
             inlined! {
                 $($method)*
@@ -321,7 +346,7 @@ items! {
         }
 
         fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
-            let mut pair = self.pair.take().ok_or(Unserializable)?;
+            let mut pair = self.pair.take().ok_or(Unwalkable::Refused)?;
             walk(value, self.sink)?;
             self.sink.end_item(&mut pair);
             self.sink.close(pair);

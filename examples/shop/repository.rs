@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cached_runtime::{cache_evict, depends_on, key, two_level_cached};
+use cached_runtime::{SingleSource, cache_evict, depends_on, key, two_level_cached};
 use sqlx::Result;
 
 use crate::database::Database;
@@ -19,6 +19,9 @@ const PAGE_SIZE: u32 = 20;
 pub struct ProductRepository {
     database: Arc<Database>,
 }
+
+/// Every repository reads the same database, so no key needs to say which.
+impl SingleSource for ProductRepository {}
 
 impl ProductRepository {
     pub fn new(database: Arc<Database>) -> Self {

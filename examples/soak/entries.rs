@@ -59,6 +59,8 @@ pub struct Shop {
     pub worker: WorkerId,
 }
 
+impl cached_runtime::SingleSource for Shop {}
+
 impl Shop {
     pub async fn read(&self, entry: Entry) -> Result<Vec<Item>> {
         match entry {

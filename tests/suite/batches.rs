@@ -136,3 +136,39 @@ async fn a_hundred_ids_cost_one_command() {
     assert_eq!((redis.calls("mget") - reads, redis.calls("set") - writes, db.queries()), (1, 0, 1));
     assert_eq!(b.stats().families[0].l2_latency.count, 1);
 }
+
+/// Like a database that ignores case, accents and trailing spaces, and has one row.
+fn rows_like_cafe(names: &[String]) -> HashMap<String, u8> {
+    let matches = |name: &String| name.trim_end().to_lowercase().replace('é', "e") == "cafe";
+    names.iter().filter(|name| matches(name)).map(|_| ("cafe".into(), 7)).collect()
+}
+
+#[tokio::test]
+async fn rows_are_matched_to_ids_by_their_keys() {
+    #[two_level_cached(key = "batch:lower:<names>", l1_ttl = "5m", l2_ttl = "30m", null_ttl = "5m", each = names, with(names = names.to_lowercase()))]
+    async fn find(names: &[String]) -> HashMap<String, u8> {
+        rows_like_cafe(names)
+    }
+    let cache = cached_runtime::Cache::builder().build().await.unwrap();
+    for names in [vec!["CAFE".to_owned(), "Cafe".into()], vec!["cafe".into()]] {
+        assert_eq!(
+            cache.scope(find(&names)).await,
+            names.iter().map(|name| (name.clone(), 7)).collect()
+        );
+    }
+    assert_eq!(cache.stats().families[0].loads, 1);
+}
+
+#[tokio::test]
+async fn an_id_that_the_database_spells_differently_is_not_remembered_as_missing() {
+    #[two_level_cached(key = "batch:spelled:<names>", l1_ttl = "5m", l2_ttl = "30m", null_ttl = "5m", each = names)]
+    async fn find(names: &[String]) -> HashMap<String, u8> {
+        rows_like_cafe(names)
+    }
+    let cache = cached_runtime::Cache::builder().build().await.unwrap();
+    for names in ["CAFE|Café|cafe |cafe|tea", "CAFE", "Café", "cafe ", "CAFE", "tea"] {
+        let names = Vec::from_iter(names.split('|').map(String::from));
+        assert_eq!(cache.scope(find(&names)).await, rows_like_cafe(&names));
+    }
+    assert_eq!(cache.stats().families[0].null_hits, 1, "only tea is missing");
+}

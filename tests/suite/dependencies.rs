@@ -192,6 +192,8 @@ struct Accounts {
 
 struct Name(&'static str);
 
+impl cached_runtime::SingleSource for Accounts {}
+
 impl Accounts {
     fn find(&self, address: &str) -> Option<u64> {
         self.runs.bump();

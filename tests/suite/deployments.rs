@@ -250,6 +250,8 @@ async fn tls_with_a_client_certificate() {
 async fn tls() {
     let ((redis, url, own, _port), other) = (with_tls("no"), certificate());
     assert_works(patient(&url).tls_ca(own.cert.pem())).await;
+    let by_parameter = url.replace("rediss:", "redis:") + "/1?ssl=true";
+    assert_works(patient(&by_parameter).tls_ca(own.cert.pem())).await;
 
     let error = patient(&url).tls_ca(other.cert.pem()).build().await.unwrap_err();
     assert!(error.to_string().contains("InvalidCertificate"), "{error}");

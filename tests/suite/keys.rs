@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use cached_runtime::{Cache, hashed, key, two_level_cached};
+use cached_runtime::{Cache, Policy, cache_evict, depends_on, hashed, key, two_level_cached};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::Serialize;
 use test_servers::Redis;
 
-use crate::world::{Runs, on};
+use crate::world::{Runs, World, on, secs};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 enum Filter {
@@ -52,7 +52,12 @@ fn equal_sets_and_maps_give_one_key() {
 
 type Parts = (String, Option<Filter>, Option<Vec<Option<String>>>);
 
-#[two_level_cached(key = "keys:any:<parts.0>:<parts.1>:<parts.2>", l1_ttl = "1m", l2_ttl = "off")]
+#[two_level_cached(
+    key = "keys:any:<parts.0>:<parts.1>:<parts.2>",
+    l1_ttl = "1m",
+    l2_ttl = "off",
+    skip(parts)
+)]
 async fn echo_from_l1(parts: &Parts) -> Parts {
     parts.clone()
 }
@@ -192,6 +197,7 @@ async fn a_hashed_part_is_in_no_key() {
     assert_eq!(key!("s:<token>").as_str().len(), 2 + 64);
 }
 
+#[derive(Debug)]
 struct Refuses;
 
 impl Serialize for Refuses {
@@ -228,4 +234,132 @@ async fn equal_sets_hit_l1_and_values_that_only_look_alike_share_nothing() {
         }
     }
     assert_eq!((cache.stats().families[0].loads, cache.stats().families[0].l1_hits), (4, 16));
+}
+
+#[derive(Clone, Debug, PartialEq, Hash, Serialize)]
+#[serde(untagged)]
+enum Owner {
+    User(u8),
+    Team(u8),
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Masked(String);
+
+impl Serialize for Masked {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str("***")
+    }
+}
+
+/// It cannot be `Hash`, so only `Debug` shows the skipped fields.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+struct Search {
+    weight: f32,
+    #[serde(skip)]
+    roles: Vec<String>,
+    #[serde(skip)]
+    quotas: HashMap<char, u8>,
+}
+
+type Hiding = (Owner, Masked, Search);
+
+#[two_level_cached(
+    key = "keys:hiding:<owner>:<token>:<search>",
+    l1_ttl = "1m",
+    l2_ttl = "1m",
+    skip(answer)
+)]
+async fn hiding(owner: &Owner, token: &Masked, search: &Search, answer: usize) -> usize {
+    answer
+}
+
+fn hiding_parts() -> impl Strategy<Value = Hiding> {
+    let text = || proptest::sample::select(vec!["a", "b", "a\", \"b", "{"]).prop_map(String::from);
+    let owner = prop_oneof![Just(Owner::User(1)), Just(Owner::Team(1))];
+    let quotas =
+        proptest::collection::hash_map(proptest::sample::select(vec!['"', 'x']), 0..2_u8, 0..3);
+    let search = (proptest::collection::vec(text(), 0..3), quotas)
+        .prop_map(|(roles, quotas)| Search { weight: 0.5, roles, quotas });
+    (owner, text().prop_map(Masked), search)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 4, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
+
+    #[test]
+    fn arguments_share_a_value_only_if_they_are_equal(all in proptest::collection::vec(hiding_parts(), 600)) {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let (a, b) = World::Memory(Default::default()).pair().await;
+            b.set_mode(cached_runtime::Mode::L2Only);
+            for (at, parts @ (owner, token, search)) in all.iter().enumerate() {
+                let first_equal = all.iter().position(|other| other == parts).unwrap();
+                assert!(all[b.scope(hiding(owner, token, search, first_equal)).await] == *parts);
+                assert_eq!(a.scope(hiding(owner, token, search, at)).await, first_equal);
+            }
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_map_with_an_order_of_its_own_keeps_it() {
+    #[two_level_cached(key = "keys:sort:<by>", l1_ttl = "1m", l2_ttl = "1m")]
+    async fn first(by: &indexmap::IndexMap<char, bool>) -> char {
+        *by.keys().next().unwrap()
+    }
+    let cache = Cache::builder().build().await.unwrap();
+    for order in [['a', 'b'], ['b', 'a']] {
+        let by = order.map(|name| (name, true)).into();
+        assert_eq!(cache.scope(first(&by)).await, order[0]);
+        assert_eq!(key!("keys:sort:<by>").as_str(), "keys:sort:%(a,true%),%(b,true%)");
+    }
+}
+
+#[two_level_cached(key = "keys:{place}:<name>:<id>", l1_ttl = "1m", l2_ttl = "1m", skip(runs))]
+async fn place(runs: &Runs, name: &str, id: uuid::Uuid) -> usize {
+    runs.bump()
+}
+
+#[tokio::test]
+async fn text_that_is_not_escaped_reaches_the_entry_that_it_means() {
+    let (cache, runs) = (Cache::builder().namespace("app").build().await.unwrap(), Runs::default());
+    let (id, long) = (uuid::Uuid::max(), "x".repeat(200));
+    for name in ["New York", "a,b", "100%", "https://a/{b}", &long] {
+        let text = format!("keys:{{place}}:{name}:{id}");
+        let shouted = format!("keys:{{place}}:{name}:{id:X}");
+        for text in [&text, &shouted, &format!("{text}\n"), &format!("app:{text}")] {
+            let before = cache.scope(place(&runs, name, id)).await;
+            cache.invalidate(text).await;
+            assert_eq!(cache.scope(place(&runs, name, id)).await, before + 1, "{text}");
+        }
+    }
+    let before = cache.scope(place(&runs, "New York", id)).await;
+    cache.invalidate(format!("keys:{{place}}:New Yor:{id}")).await;
+    assert_eq!(cache.scope(place(&runs, "New York", id)).await, before);
+    for prefix in ["keys:{place}:New Y", "keys:{place}:New York:"] {
+        cache.invalidate_prefix(prefix).await;
+        assert_eq!(cache.scope(place(&runs, "New York", id)).await, runs.get());
+        assert!(runs.get() > before);
+    }
+}
+
+#[tokio::test]
+async fn a_writers_template_reaches_names_that_were_made_with_format() {
+    #[two_level_cached(key = "keys:mayor:<city>", l1_ttl = "1m", l2_ttl = "1m", skip(runs))]
+    async fn mayor(runs: &Runs, city: &str) -> usize {
+        depends_on(format!("keys:city:{city}"));
+        runs.bump()
+    }
+    #[cache_evict(key = "keys:city:<city>", again_after = "off")]
+    async fn elect(city: &str) {}
+    let (cache, runs) = (Cache::builder().build().await.unwrap(), Runs::default());
+    let policy = Policy::new("cities", secs(60), secs(60));
+    let both = async || {
+        let by_hand =
+            cache.get_or_load("keys:city:New York", &policy, async || Ok::<_, ()>(runs.bump()));
+        (cache.scope(mayor(&runs, "New York")).await, by_hand.await.unwrap())
+    };
+    assert_eq!([both().await, both().await], [(1, 2); 2]);
+    cache.scope(elect("New York")).await;
+    assert_eq!(both().await, (3, 4));
 }

@@ -29,6 +29,18 @@ async fn a_wrong_url() {
         ("redis://127.0.0.1/main", "database number"),
         ("redis-cluster://127.0.0.1/2", "only database 0"),
         ("redis-sentinel://:hunter2@127.0.0.1", "service name"),
+        ("redis://127.0.0.1?password=hunter2", "`password` is unknown"),
+        ("redis://127.0.0.1?node=127.0.0.1:1", "`node` is unknown"),
+        ("redis-cluster://user:1?hunter2=x@127.0.0.1", "is unknown"),
+        ("redis-cluster://127.0.0.1?db=2", "only database 0"),
+        ("redis://127.0.0.1/1?db=2", "two databases"),
+        ("redis://127.0.0.1?db=1&db=1", "repeated"),
+        ("redis://127.0.0.1?ssl=maybe", "`true` or `false`"),
+        ("rediss://127.0.0.1?ssl=false", "turns it off"),
+        ("redis://127.0.0.1#insecure", "`#`"),
+        ("redis://hunter2@127.0.0.1", "no password"),
+        ("redis-cluster://127.0.0.1,127.0.0.2", "several hosts"),
+        ("redis-sentinel://127.0.0.1?sentinelServiceName=a&sentinelUsername=b", "sentinelPassword"),
     ] {
         assert_refused(url, cause).await;
     }
@@ -71,4 +83,12 @@ async fn settings_out_of_range() {
     ] {
         assert!(builder.build().await.unwrap_err().to_string().contains(name));
     }
+}
+
+#[tokio::test]
+async fn a_database_number_as_a_parameter() {
+    let (redis, db) = (Redis::start(), crate::world::Db::with_rows(1));
+    let cache = patient(&format!("{}?db=4&ssl=false", redis.url())).build().await.unwrap();
+    db.read(&cache, 0).await;
+    assert!(redis.info("db4").starts_with("keys=1") && redis.info("db0").is_empty());
 }

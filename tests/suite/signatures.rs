@@ -68,7 +68,12 @@ trait Dynamic: Sync {
     ) -> Result<Option<String>, DbError>;
     async fn change(&self, a: u32) -> Result<(), DbError>;
 
-    #[two_level_cached(key = "sig:async-default:<id>", l1_ttl = "5s", l2_ttl = "1m", skip(runs))]
+    #[two_level_cached(
+        key = "sig:async-default:<id>",
+        l1_ttl = "5s",
+        l2_ttl = "1m",
+        skip(self, runs)
+    )]
     async fn provided(&self, runs: &Runs, mut id: u32) -> u32 {
         id += runs.bump() as u32;
         id
@@ -214,7 +219,7 @@ async fn patterns_and_self_in_the_return_type() {
     .await;
 }
 
-trait Table: Clone + Send + Sync + Serialize + DeserializeOwned + 'static {
+trait Table: Clone + PartialEq + Send + Sync + Serialize + DeserializeOwned + 'static {
     fn select(id: u64) -> Self;
 
     #[two_level_cached(key = "sig:table:<id>", l1_ttl = "5s", l2_ttl = "1m")]
@@ -465,7 +470,7 @@ async fn with_no_cache_functions_just_run() {
 
 #[async_trait]
 trait Stock: Sync {
-    #[two_level_cached(key = "sig:stock:<ids>", l1_ttl = "5s", l2_ttl = "1m", each = ids, skip(runs))]
+    #[two_level_cached(key = "sig:stock:<ids>", l1_ttl = "5s", l2_ttl = "1m", each = ids, skip(self, runs))]
     async fn stock(&self, runs: &Runs, _: String, ids: &[u64]) -> HashMap<u64, usize> {
         ids.iter().map(|id| (*id, runs.bump())).collect()
     }
@@ -490,4 +495,126 @@ async fn a_batch_under_async_trait_and_a_writer_that_is_a_handler() {
         axum::response::IntoResponse::into_response(is_send(handler(1)).await).status(),
         204
     );
+}
+
+macro_rules! finder {
+    ($name:ident, $writer:ident, $key:expr, $runs:ident, $word:ident, $body:block) => {
+        #[two_level_cached(key = $key, l1_ttl = "5s", l2_ttl = "1m", skip($runs))]
+        async fn $name($runs: &Runs, $word: &str) -> Result<usize, ()> $body
+        #[cache_evict(key = $key)]
+        async fn $writer($runs: &Runs, $word: &str) -> Result<usize, ()> $body
+    };
+}
+
+finder!(length, touch, "sig:block:<word>", runs, word, { Ok(word.len() * runs.bump()) });
+
+#[two_level_cached(
+    key = "sig:cfg:<id>",
+    l1_ttl = "5s",
+    l2_ttl = "1m",
+    skip(runs, label),
+    stale_while_revalidate = "1m"
+)]
+async fn conditional(
+    runs: Arc<Runs>,
+    id: usize,
+    #[cfg(any())] tenant: u8,
+    #[cfg(any())] label: &str,
+) -> usize {
+    #[cfg(any())]
+    println!("{label} {tenant}");
+    id + runs.bump()
+}
+
+#[derive(Debug, Serialize)]
+enum Shape {
+    Point,
+}
+
+#[two_level_cached(key = "sig:import:<shape>", l1_ttl = "5s", l2_ttl = "1m", skip(runs))]
+async fn importing(runs: &Runs, shape: Shape) -> Option<Point> {
+    use Shape::*;
+    matches!(shape, Point).then(|| self::Point { x: runs.bump() as i32, r#type: 'p' })
+}
+
+#[tokio::test]
+async fn bodies_from_macros_conditional_arguments_and_imports() {
+    assert_cached(Ok(4), async |runs| length(runs, "four").await).await;
+    assert_eq!(touch(&Runs::default(), "one").await, Ok(3));
+    assert_cached(Some(Point { x: 1, r#type: 'p' }), async |runs| {
+        importing(runs, Shape::Point).await
+    })
+    .await;
+    let (cache, runs) = (Cache::builder().build().await.unwrap(), Arc::new(Runs::default()));
+    for _ in 0..2 {
+        assert_eq!(cache.scope(conditional(runs.clone(), 1)).await, 2);
+    }
+}
+
+impl Repo {
+    #[two_level_cached(
+        key = "sig:static:<self.tenant>:<name>",
+        l1_ttl = "5s",
+        l2_ttl = "1m",
+        skip(db)
+    )]
+    fn detached(&self, db: &Db, name: &str) -> impl Future<Output = String> + Send + use<> {
+        let (address, db) = (format!("/{}/{name}", self.tenant), db.clone());
+        async move { format!("{address} {:?}", db.query(0).await) }
+    }
+
+    #[cache_evict(key = "sig:static:<self.tenant>:<name>", again_after = "off")]
+    fn forget(&self, name: String) -> BoxFuture<'static, usize> {
+        let bytes = name.into_bytes();
+        Box::pin(async move { bytes.len() })
+    }
+}
+
+#[tokio::test]
+async fn futures_that_borrow_nothing_look_the_key_up_when_they_are_polled() {
+    let (cache, db) = (Cache::builder().build().await.unwrap(), Db::with_rows(1));
+    let call = |tenant| cache.scope(Repo { tenant }.detached(&db, &String::from("a")));
+    for (tenant, queries) in [(1, 1), (1, 1), (2, 2)] {
+        let found = tokio::spawn(call(tenant)).await.unwrap();
+        assert_eq!((found, db.queries()), (format!("/{tenant}/a Ok(Some(0))"), queries));
+    }
+    let (made_before, forget) = (call(1), Repo { tenant: 1 }.forget("a".into()));
+    db.set(0, 5);
+    tokio::spawn(cache.scope(forget)).await.unwrap();
+    assert_eq!(made_before.await, "/1/a Ok(Some(5))");
+}
+
+#[path = "linked_twice.rs"]
+mod in_the_binary;
+#[allow(clippy::duplicate_mod)]
+#[path = "linked_twice.rs"]
+mod in_the_library;
+
+#[tokio::test]
+async fn a_function_that_is_linked_twice_does_not_clash_with_itself() {
+    let (cache, runs) = (Cache::builder().build().await.unwrap(), Runs::default());
+    assert_eq!(cache.scope(in_the_binary::item(&runs)).await, 1);
+    assert_eq!(cache.scope(in_the_library::item(&runs)).await, 1);
+}
+
+#[derive(Clone, Copy)]
+struct Query {
+    page: u32,
+    size: u32,
+    trace: u8,
+}
+
+#[two_level_cached(key = "sig:partly:<query.page>:<size>", l1_ttl = "5s", l2_ttl = "1m", with(size = query.size.min(50)), skip(runs, query.trace))]
+async fn partly_keyed(runs: &Runs, query: &Query) -> u32 {
+    let Query { page, .. } = *query;
+    tracing::trace!(trace = query.trace, "{}", query.page);
+    let doubled = [page].map(|query| 2 * query);
+    let query = doubled[0] + query.size.min(50);
+    query + runs.bump() as u32
+}
+
+#[tokio::test]
+async fn a_body_may_read_the_fields_that_are_keyed_or_skipped() {
+    assert_cached(8, async |runs| partly_keyed(runs, &Query { page: 2, size: 3, trace: 1 }).await)
+        .await;
 }

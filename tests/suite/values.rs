@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use test_servers::Redis;
 
-use crate::world::{Db, on};
+use crate::world::{Db, Runs, World, eventually, on, spawn_on};
 
 #[two_level_cached(key = "values:text", l1_ttl = "1m", l2_ttl = "1m", skip(load))]
 async fn text_from(load: impl Fn() -> String) -> String {
@@ -105,21 +105,28 @@ async fn a_skipped_field_that_holds_something_keeps_the_value_out_of_l2() {
 }
 
 #[tokio::test]
-async fn a_skipped_field_is_found_in_a_type_with_neither_eq_nor_debug() {
-    #[derive(Clone, Serialize, Deserialize)]
+async fn a_skipped_field_is_found_where_debug_masks_it() {
+    #[derive(Clone, Default)]
+    struct Secret(String);
+    impl std::fmt::Debug for Secret {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("***")
+        }
+    }
+    #[derive(Clone, Debug, Serialize, Deserialize)]
     struct Account {
         id: u32,
         #[serde(skip)]
-        hash: String,
+        hash: Secret,
     }
-    #[derive(Clone, Serialize, Deserialize)]
-    struct Pair(u64, #[serde(skip)] u8);
-    #[derive(Clone, Serialize, Deserialize)]
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Pair(u64, #[serde(skip)] Secret);
+    #[derive(Clone, Debug, Serialize, Deserialize)]
     enum Owner {
         Nobody,
         Team { name: char, members: Vec<Option<Arc<Account>>> },
     }
-    #[derive(Clone, Serialize, Deserialize)]
+    #[derive(Clone, Debug, Serialize, Deserialize)]
     struct Page {
         #[serde(skip_serializing_if = "Option::is_none")]
         note: Option<String>,
@@ -129,18 +136,18 @@ async fn a_skipped_field_is_found_in_a_type_with_neither_eq_nor_debug() {
         owner: Owner,
     }
     fn account() -> Account {
-        Account { id: 1, hash: "x".into() }
+        Account { id: 1, hash: Secret("x".into()) }
     }
     fn page(owner: Owner) -> Page {
         Page { note: None, padded: (1, 2), took: Duration::MAX, awkward: awkward(), owner }
     }
     let hashes = |page: &Page| match &page.owner {
-        Owner::Team { members, .. } => members.iter().flatten().map(|a| a.hash.clone()).collect(),
+        Owner::Team { members, .. } => members.iter().flatten().map(|a| a.hash.0.clone()).collect(),
         Owner::Nobody => Vec::new(),
     };
 
-    assert!(!travels!("values:blind", Account, account(), |v| v.hash.clone()));
-    assert!(!travels!("values:blind-pair", Pair, Pair(1, 2), |v| v.1));
+    assert!(!travels!("values:blind", Account, account(), |v| v.hash.0.clone()));
+    assert!(!travels!("values:blind-pair", Pair, Pair(1, Secret("x".into())), |v| v.1.0.clone()));
     assert!(travels!("values:blind-whole", Page, page(Owner::Nobody), hashes));
     assert!(!travels!(
         "values:blind-deep",
@@ -311,4 +318,96 @@ async fn damaged_entries_are_misses_and_get_repaired() {
         redis.command(&[b"SET".as_slice(), b"values:lists", &entry]);
     }
     assert!(cache.stats().families[0].mismatches > 200);
+}
+
+#[tokio::test]
+async fn a_skipped_field_that_eq_ignores_is_found_by_debug() {
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Entity(u8, #[serde(skip)] [u8; 2]);
+    impl PartialEq for Entity {
+        fn eq(&self, other: &Self) -> bool {
+            self.0 == other.0
+        }
+    }
+    assert!(!travels!("values:by-id", Entity, Entity(1, [2, 3]), |v| v.1));
+    assert!(travels!("values:by-id-empty", Entity, Entity(1, [0, 0]), |v| v.1));
+}
+
+/// Says whether a second call was answered by the cache.
+macro_rules! is_kept {
+    ($key:literal, $l2_ttl:literal, $type:ty, $value:expr) => {{
+        #[two_level_cached(key = $key, l1_ttl = "1m", l2_ttl = $l2_ttl, skip(runs))]
+        async fn load(runs: &Runs) -> $type {
+            runs.bump();
+            $value
+        }
+        let (cache, runs) = (World::Memory(Default::default()).instance().await, Runs::default());
+        for _ in 0..2 {
+            // Dropping a very deep value would overflow the stack, with or without a cache.
+            std::mem::forget(cache.scope(load(&runs)).await);
+        }
+        runs.get() == 1
+    }};
+}
+
+#[tokio::test]
+async fn an_error_inside_a_wrapper_is_not_stored() {
+    type Quote = Result<u8, String>;
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Job(Quote);
+    assert!(is_kept!("values:ok-ok", "1m", Result<Quote, ()>, Ok(Ok(1))));
+    assert!(is_kept!("values:recorded", "1m", Job, Job(Err("failed".into()))));
+    assert!(!is_kept!("values:ok-err", "1m", Result<Quote, ()>, Ok(Err("busy".into()))));
+    assert!(!is_kept!("values:some-err", "1m", Option<Quote>, Some(Err("busy".into()))));
+    assert!(!is_kept!(
+        "values:list-err",
+        "1m",
+        Arc<Vec<Quote>>,
+        vec![Ok(1), Err("busy".into())].into()
+    ));
+    type Shared = Arc<Result<u8, std::io::Error>>;
+    assert!(is_kept!("values:arc-ok", "off", Shared, Ok(1).into()));
+    assert!(!is_kept!("values:arc-err", "off", Shared, Err(std::io::Error::other("busy")).into()));
+}
+
+#[tokio::test]
+async fn an_error_inside_a_wrapper_is_not_shared_with_those_who_wait() {
+    #[two_level_cached(key = "values:crowd", l1_ttl = "1m", l2_ttl = "1m", skip(db))]
+    async fn quote(db: Db) -> Option<Result<u64, ()>> {
+        Some(db.query(0).await.unwrap().ok_or(()))
+    }
+    let (cache, db) = (World::Memory(Default::default()).instance().await, Db::default());
+    let (gate, first) = (db.hold_next_query(), spawn_on(&cache, quote(db.clone())));
+    db.reached(1).await;
+    db.set(0, 5);
+    let second = spawn_on(&cache, quote(db.clone()));
+    eventually("it waits", async || cache.stats().families[0].waits == 1).await;
+    drop(gate);
+    assert_eq!((first.await.unwrap(), second.await.unwrap()), (Some(Err(())), Some(Ok(5))));
+}
+
+#[tokio::test]
+async fn deep_cyclic_and_heavily_shared_values_are_only_returned() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Chain(Option<Box<Chain>>);
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Graph(Vec<Arc<Graph>>);
+    #[derive(Debug, Default)]
+    struct Ring(std::sync::OnceLock<Arc<Ring>>);
+    fn chain(links: usize) -> Chain {
+        (0..links).fold(Chain(None), |rest, _| Chain(Some(rest.into())))
+    }
+    fn graph(layers: usize) -> Arc<Graph> {
+        (0..layers).fold(Graph(vec![]).into(), |below, _| Graph(vec![below; 2]).into())
+    }
+    fn ring() -> Arc<Ring> {
+        let ring = Arc::<Ring>::default();
+        ring.0.set(ring.clone()).unwrap();
+        ring
+    }
+    assert!(is_kept!("values:chain", "1m", Chain, chain(120)));
+    assert!(!is_kept!("values:long-chain", "1m", Chain, chain(1_000_000)));
+    assert!(is_kept!("values:graph", "1m", Arc<Graph>, graph(8)));
+    assert!(!is_kept!("values:vast-graph", "off", Arc<Graph>, graph(60)));
+    assert!(!is_kept!("values:ring", "off", Arc<Ring>, ring()));
 }

@@ -146,6 +146,8 @@ impl Drop for Gate {
     }
 }
 
+impl cached_runtime::SingleSource for Db {}
+
 impl Db {
     /// Rows 0 to `count - 1`, each holding ten times its id.
     pub fn with_rows(count: u64) -> Self {

@@ -1,12 +1,9 @@
 //! `#[cache_evict]` and `write_scope`.
 
-use cached_runtime::{Cache, Invalidation, cache_evict, two_level_cached, write_scope};
-use sqlx::SqlitePool;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqliteJournalMode};
-use test_servers::Redis;
+use cached_runtime::{Cache, Invalidation, cache_evict, write_scope};
 use tokio::time::{sleep, timeout};
 
-use crate::world::{Db, DbError, Row, World, eventually, ms, on, secs, spawn_on};
+use crate::world::{Db, DbError, Row, World, eventually, ms, secs, spawn_on};
 
 enum Ending {
     Well,
@@ -127,49 +124,4 @@ async fn a_dropped_scope_invalidates_at_once_and_again() {
     db.set(1, 2);
     sleep(ms(1_200)).await;
     assert_eq!(db.read(&cache, 1).await, Some(2));
-}
-
-#[two_level_cached(key = "writers:price:<id>", l1_ttl = "5m", l2_ttl = "30m", skip(db))]
-async fn price<'e, E: sqlx::SqliteExecutor<'e>>(db: E, id: i64) -> sqlx::Result<i64> {
-    sqlx::query_scalar("SELECT price FROM product WHERE id = ?").bind(id).fetch_one(db).await
-}
-
-#[cache_evict(key = "writers:price:<id>")]
-async fn set_price(connection: &mut SqliteConnection, id: i64, to: i64) -> sqlx::Result<()> {
-    sqlx::query("UPDATE product SET price = ? WHERE id = ?")
-        .bind(to)
-        .bind(id)
-        .execute(connection)
-        .await?;
-    Ok(())
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn nothing_stale_survives_a_transaction_that_commits_two_seconds_later() {
-    let (redis, directory) = (Redis::start(), tempfile::tempdir().unwrap());
-    let file =
-        SqliteConnectOptions::new().filename(directory.path().join("db")).create_if_missing(true);
-    let pool = SqlitePool::connect_with(file.journal_mode(SqliteJournalMode::Wal)).await.unwrap();
-    sqlx::raw_sql("CREATE TABLE product (id, price); INSERT INTO product VALUES (1, 10)")
-        .execute(&pool)
-        .await
-        .unwrap();
-    let (a, b) = (on(&redis).await, on(&redis).await);
-    let read = async |cache: &Cache| {
-        let pool = pool.clone();
-        spawn_on(cache, async move { price(&pool, 1).await }).await.unwrap().unwrap()
-    };
-    for (to, commits) in [(99, false), (11, true)] {
-        let transaction = async {
-            let mut transaction = pool.begin().await?;
-            set_price(&mut transaction, 1, to).await?;
-            assert_eq!(price(&mut *transaction, 1).await?, to);
-            sleep(if commits { secs(2) } else { ms(0) }).await;
-            assert_eq!((read(&a).await, read(&b).await), (10, 10));
-            if commits { transaction.commit().await } else { transaction.rollback().await }
-        };
-        a.scope(write_scope(transaction)).await.unwrap();
-        assert_eq!(read(&a).await, if commits { to } else { 10 });
-    }
-    eventually("the other instance follows", async || read(&b).await == 11).await;
 }

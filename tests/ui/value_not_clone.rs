@@ -1,6 +1,6 @@
 use cached_runtime::two_level_cached;
 
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 struct Product(u64);
 
 #[two_level_cached(key = "product:<id>", l1_ttl = "5s", l2_ttl = "30m")]

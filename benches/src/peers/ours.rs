@@ -22,7 +22,7 @@ impl Installed {
         } else {
             // Under a namespace, so that it hears no other section's notices.
             let builder = Cache::builder().redis(url).namespace("installed");
-            builder.build().await?.install()?;
+            builder.build().await?.install_as_fallback()?;
         }
         Ok(Arc::new(Self))
     }

@@ -11,15 +11,15 @@ use crate::function::{Argument, referent};
 use crate::tokens::respanned;
 
 impl Cached<'_> {
-    pub(super) fn batch_call(&self, ids: &Ident) -> TokenStream {
+    /// The statements that read the arguments, and those that run afterwards.
+    pub(super) fn batch_call(&self, ids: &Ident) -> (TokenStream, TokenStream) {
         let (support, output) = (self.scope.support, &self.function.output);
         let Ok(Argument { name: ids, ty, is_mut, .. }) = self.scope.argument(ids, "each") else {
-            return quote!();
+            return Default::default();
         };
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
         let shape = quote!(__shape);
-        let (rules, begin, expiry) =
-            (self.computed_rules(), self.begin_call(&shape), self.expiry(&shape));
+        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&self.options.shed_after)
             .map(|time| quote_spanned!(time.span=> .sheds()))
             .into_iter();
@@ -39,30 +39,53 @@ impl Cached<'_> {
         let outcome = quote!((&&#support::probe::Probe::<#output>::NEW).__outcome());
         let new = respanned(&quote!(#support::Batch::new(#outcome)), output.span());
         let loader = self.function.body_future(&narrowed, &self.function.body);
-        quote! {
+        let (matching, may_look_up) = (self.matching(ids), !self.function.renders_at_call());
+        let keys = quote! {
             #keep_mut
             let mut __batch = #new;
             let __shape = __batch.element;
             __batch.element = __shape #expiry;
             #(__batch #sheds;)*
+            #matching
             let __call = {
                 #settings
-                #rules
                 let mut __call = ::core::option::Option::None;
                 for __id in #ids.iter() {
                     let #ids = __id;
                     #parts
-                    if __batch.misses(__id, __cache, __site, &__parts, __when) {
-                        __call.get_or_insert_with(|| #begin).want(&__parts, #dependencies);
+                    if __batch.misses(__id, __cache, __site, __rules, &__parts, __when && #may_look_up) {
+                        __call.get_or_insert_with(|| #begin).add_key(&__parts, #dependencies);
                     }
                 }
                 __call
             };
+        };
+        let rest = quote! {
             if let ::core::option::Option::Some(__found) = __batch.acquire(__call).await {
                 return __found;
             }
             #moved
             __batch.load(#loader).await
+        };
+        (keys, rest)
+    }
+
+    /// If `with` computes the key's part from an id alone, tells the batch how, so that it can
+    /// match a row whose id is spelled differently.
+    fn matching(&self, ids: &Ident) -> Option<TokenStream> {
+        let placeholders = self.key.placeholders.iter();
+        let of_ids: Vec<_> =
+            placeholders.filter(|p| self.scope.trace([*p]).1.contains(ids)).collect();
+        let (computed, sources) = self.scope.trace(of_ids.iter().copied());
+        if computed.is_empty() || sources.iter().any(|source| source != ids) {
+            return None;
         }
+        let (computed, parts) =
+            (self.scope.computed(of_ids.iter().copied()), self.part_list(&of_ids));
+        Some(quote!(__batch.match_by(__site, |__site, #ids| {
+            #computed
+            let __key = __site.pack(&#parts);
+            __key
+        });))
     }
 }

@@ -3,17 +3,16 @@
 use darling::Error;
 use darling::error::Accumulator;
 use proc_macro2::Span;
-use quote::ToTokens;
+use syn::Type;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Ident, Type};
 
 use super::Cached;
 use super::options::enabled;
-use crate::function::{Argument, mentions};
+use crate::function::Argument;
 use crate::options::{Time, Ttl};
 
-fn error(span: Span, message: impl std::fmt::Display) -> Error {
+pub(super) fn error(span: Span, message: impl std::fmt::Display) -> Error {
     Error::custom(message).with_span(&span)
 }
 
@@ -21,20 +20,16 @@ impl Cached<'_> {
     pub(super) fn check(&self, errors: &mut Accumulator) {
         let meant = self.scope.check(&self.key, errors);
         self.dependencies.iter().for_each(|name| _ = self.scope.check(name, errors));
-        for name in self.options.skip.items() {
-            if errors.handle(self.scope.argument(name, "skip")).is_some() && self.is_in_key(name) {
-                errors.push(error(
-                    name.span(),
-                    format!("`{name}` is in the key, so remove it from `skip`"),
-                ));
-            }
-        }
+        self.options.skip.items().iter().for_each(|item| _ = errors.handle(self.check_skip(item)));
         // Otherwise one mistake would be reported again for each name that it hides.
         if !self.key.is_broken
             && self.options.skip.error().is_none()
             && self.options.with.error().is_none()
         {
-            errors.extend(self.arguments_left_out(&meant));
+            let is_checked =
+                |a: &&Argument| a.cfg.is_empty() && !meant.contains(&a.name.unraw().to_string());
+            let arguments = self.function.arguments.iter().filter(is_checked);
+            errors.extend(arguments.filter_map(|argument| self.left_out(argument)));
             errors.extend(self.undetermined_generics());
         }
         if let Type::Infer(hidden) = &self.function.output {
@@ -46,55 +41,6 @@ impl Cached<'_> {
         errors.extend(self.times());
         errors.extend(self.combinations());
         errors.extend(self.batch());
-    }
-
-    pub(super) fn is_in_key(&self, name: &Ident) -> bool {
-        self.scope.reaches(&self.key, name)
-    }
-
-    fn arguments_left_out(&self, meant: &[String]) -> impl Iterator<Item = Error> {
-        let names_the_cache =
-            |name| self.options.cache.get().is_some_and(|c| mentions(&c.to_token_stream(), name));
-        let left_out =
-            self.function.arguments.iter().map(|argument| &argument.name).filter(move |name| {
-                let is_excused = self.options.skip.items().contains(name)
-                    || names_the_cache(name)
-                    || self.options.each.get() == Some(name);
-                !is_excused && !self.is_in_key(name) && !meant.contains(&name.unraw().to_string())
-            });
-        left_out.map(|name| {
-            let message = format!(
-                "`{name}` is not in the key, so calls that differ only in it would share one value; \
-                 write `key = \"{}:<{}>\"`, or add `skip({name})` if the value does not depend on it",
-                self.key.literal.value(),
-                name.unraw(),
-            );
-            error(name.span(), message)
-        })
-    }
-
-    /// A parameter that some argument's type has is in the key or skipped with that argument.
-    fn undetermined_generics(&self) -> impl Iterator<Item = Error> {
-        let generics = &self.function.signature.generics;
-        let names = generics
-            .type_params()
-            .map(|p| &p.ident)
-            .chain(generics.const_params().map(|p| &p.ident));
-        let output = self.function.output.to_token_stream();
-        let undetermined = names.filter(move |name| {
-            let mut having =
-                self.function.arguments.iter().filter(|a| mentions(&a.ty.to_token_stream(), name));
-            let is_returned = mentions(&output, name);
-            !self.is_in_key(name)
-                && !having.any(|argument| !is_returned || self.is_in_key(&argument.name))
-        });
-        undetermined.map(|name| {
-            let message = format!(
-                "the key does not say which `{name}` is meant; write `key = \"{}:<{name}>\"`",
-                self.key.literal.value()
-            );
-            error(name.span(), message)
-        })
     }
 
     fn times(&self) -> Vec<Error> {
@@ -193,6 +139,12 @@ impl Cached<'_> {
                 codec.map(|c| c.span()),
                 codec.is_some_and(|c| c.value() != "json"),
                 "the only codec to choose is \"json\"; leave `codec` out for the automatic one",
+            ),
+            (
+                revalidates,
+                self.function.renders_at_call() && self.context().is_some(),
+                "a background reload evaluates `with` and `cache` again, but this future keeps no \
+                 arguments; write `async fn`",
             ),
             (codec.map(|c| c.span()), l2_is_off, "`codec` is for L2, which is off; remove it"),
         ];

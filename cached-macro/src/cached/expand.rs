@@ -9,11 +9,13 @@
 //!     let call = {
 //!         let parts = (&id, ());
 //!         if let Some(found) = hit(site, &parts, shape) { return found; }
-//!         Call::new(site, …).wanting(&parts)     // owns the rendered key
+//!         Call::new(site, …).with_key(&parts)    // owns the rendered key
 //!     };
 //!     Load::new(call, shape, async move { BODY }).await
 //! }
 //! ```
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
@@ -24,26 +26,38 @@ use super::Cached;
 use super::options::{NotFound, enabled};
 use crate::function::{Argument, mentions};
 use crate::options::Ttl;
+use crate::recipe::Role;
+use crate::template::Placeholder;
 use crate::tokens::{cache_tokens, duration_tokens, respanned};
 
 impl Cached<'_> {
     pub(super) fn expand(&self) -> TokenStream {
         let (support, family) = (self.scope.support, self.family());
-        let call = match self.options.each.get() {
+        let (keys, rest) = match self.options.each.get() {
             Some(ids) => self.batch_call(ids),
             None => self.single_call(),
         };
-        self.function.rebuild(quote! {
+        let (source_check, errors) = (self.source_check(), self.conditional_errors());
+        let takes_connection =
+            self.function.takes_connection(support, |name| !self.is_wholly_in_key(name));
+        let first = quote! {
             use #support::probe::traits::*;
             #family
-            #call
-        })
+            #source_check
+            #errors
+            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()), || #takes_connection);
+        };
+        self.function.rebuild(first, keys, rest)
     }
 
     fn family(&self) -> TokenStream {
         let (options, support) = (self.options, self.scope.support);
         let (template, pattern) = (&self.key.literal, self.key.pattern());
-        let dependencies = self.dependencies.iter().map(|name| name.pattern());
+        let names = [&self.key].into_iter().chain(&self.dependencies);
+        let names = names.map(|name| self.scope.describe(name, options.each.get(), Role::Reader));
+        let source =
+            format!("{} {}", self.function.signature.to_token_stream(), self.function.body);
+        let source_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(source);
         let function = self.function.signature.ident.to_string();
         let (shared, version) = (options.shared.is_present(), options.version.get().unwrap_or(&0));
         let computed = self.ttls().map(|(_, ttl)| matches!(ttl, Some(Ttl::Computed(_))));
@@ -67,7 +81,8 @@ impl Cached<'_> {
             static __FAMILY: #support::Family = #support::Family {
                 template: #template,
                 pattern: #pattern,
-                dependencies: &[#(#dependencies),*],
+                names: &[#(#names),*],
+                source_hash: #source_hash,
                 function: #function,
                 file: ::core::file!(),
                 line: ::core::line!(),
@@ -90,15 +105,19 @@ impl Cached<'_> {
         ]
     }
 
-    /// `let __parts = (&a, (&b, ()));`
+    /// `let __parts = …;`, after the entries of `with`.
     pub(super) fn parts(&self) -> TokenStream {
-        let values =
-            self.key.placeholders.iter().rev().map(|placeholder| self.scope.value(placeholder));
-        let parts = values.fold(quote!(()), |rest, value| quote!((#value, #rest)));
+        let parts = self.part_list(&Vec::from_iter(&self.key.placeholders));
         let computed = self
             .scope
             .computed(self.dependencies.iter().chain([&self.key]).flat_map(|t| &t.placeholders));
         quote!(#computed let __parts = #parts;)
+    }
+
+    /// `(a, (b, ()))`
+    pub(super) fn part_list(&self, placeholders: &[&Placeholder]) -> TokenStream {
+        let parts = placeholders.iter().rev().map(|placeholder| self.scope.part(placeholder));
+        parts.fold(quote!(()), |rest, part| quote!((#part, #rest)))
     }
 
     /// Binds what is evaluated once, before `with` hides any argument.
@@ -119,24 +138,30 @@ impl Cached<'_> {
             [] => quote!(""),
             _ => quote!(::core::any::type_name_of_val(&(#(&#generic_parts,)*))),
         };
+        let rules = self.computed_rules();
         quote! {
-            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()));
             let __cache = #cache;
             let __when: bool = #when;
             let __generic_parts = #generic_parts;
+            #rules
         }
     }
 
-    /// Binds `__rules` to a closure, if a TTL is an expression that each miss evaluates.
-    pub(super) fn computed_rules(&self) -> Option<TokenStream> {
+    /// Binds `__rules`, which is `Some` if a TTL is an expression.
+    fn computed_rules(&self) -> TokenStream {
         let support = self.scope.support;
         let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
             Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
             Ttl::Fixed(_) => None,
         });
         let fields: TokenStream = computed.map(|(name, value)| quote!(#name: #value,)).collect();
-        (!fields.is_empty())
-            .then(|| quote!(let __rules = || #support::Rules { #fields ..__FAMILY.rules };))
+        if fields.is_empty() {
+            return quote!(let __rules = ::core::option::Option::None;);
+        }
+        quote! {
+            let __rules = #support::Rules { #fields ..__FAMILY.rules };
+            let __rules = ::core::option::Option::Some(&__rules);
+        }
     }
 
     /// An expression of type `Call`, for values that `shape` describes.
@@ -146,24 +171,31 @@ impl Cached<'_> {
         let output = self.function.output.span();
         let at_output = |tokens: TokenStream| respanned(&tokens, output);
 
+        let comparable = quote!((&&&&&__value).__compare());
         let value_type = match self.options.codec.get() {
-            _ if self.options.l2_is_off() => quote!((&&__value).__serialize(__value.in_memory())),
+            _ if self.options.l2_is_off() => quote!((&&__value).__serialize(#comparable.0)),
             Some(_) => {
-                let json = at_output(quote!(__value.json()));
+                let json = at_output(quote!(__value.json(#comparable)));
                 quote!(#support::if_json!(#json))
             }
-            None => at_output(quote!(__value.automatic())),
+            None => at_output(quote!(__value.automatic(#comparable))),
         };
-        let rules = self.computed_rules().map_or(quote!(__FAMILY.rules), |_| quote!(__rules()));
         quote! {{
             let __value = #shape.value();
-            let __type = (&&&&&__value).__compare(#value_type);
-            #support::Call::new(__cache, __site, &#rules, __type, __when, __generic_parts)
+            #support::Call::new(__cache, __site, __rules, #value_type, __when, __generic_parts)
         }}
     }
 
     pub(super) fn dependencies(&self) -> TokenStream {
-        let names = self.dependencies.iter().map(|name| self.scope.render(name));
+        // A part of the key has been checked already, and must not give a second error.
+        let append = |placeholder: &Placeholder| {
+            if !self.key.placeholders.iter().any(|keyed| keyed.text == placeholder.text) {
+                return self.scope.append(placeholder);
+            }
+            let (support, part) = (self.scope.support, self.scope.part(placeholder));
+            quote!(.part(#support::Part::value(&#part)))
+        };
+        let names = self.dependencies.iter().map(|name| name.render(self.scope.support, append));
         quote!(&[#(#names),*])
     }
 
@@ -177,13 +209,13 @@ impl Cached<'_> {
         quote!(#expiry #empty)
     }
 
-    fn single_call(&self) -> TokenStream {
+    /// The statements that read the arguments, and those that run afterwards.
+    fn single_call(&self) -> (TokenStream, TokenStream) {
         let (options, support, output) = (self.options, self.scope.support, &self.function.output);
         let shape = quote!(__shape);
         let probe = quote!((&&&#support::probe::Probe::<#output>::NEW));
         let (settings, parts, dependencies) = (self.settings(), self.parts(), self.dependencies());
-        let (rules, begin, expiry) =
-            (self.computed_rules(), self.begin_call(&shape), self.expiry(&shape));
+        let (begin, expiry) = (self.begin_call(&shape), self.expiry(&shape));
         let sheds = enabled(&options.shed_after).map(|time| quote_spanned!(time.span=> .sheds()));
         let can_fail =
             enabled(&options.stale_if_error).map(|time| quote_spanned!(time.span=> .can_fail()));
@@ -209,25 +241,27 @@ impl Cached<'_> {
                 quote!(, || ::core::option::Option::Some(#support::Fallible::fail(__missing())));
             absence = quote!(#new(__shape, |__error| ::core::matches!(__error, #pattern #(if #guard)*), __missing()));
         }
-        let finish = self.finish();
-        quote! {
+        // An answer must not be older than the first poll, so keys made before it look nothing up.
+        let lookup = (!self.function.renders_at_call()).then(|| quote! {
+            if __when {
+                if let ::core::option::Option::Some(__found) = #hit(__cache, __site, __rules, &__parts, #blamed_shape #make_missing) {
+                    return __found;
+                }
+            }
+        });
+        let keys = quote! {
             // In a block that ends before the await, so that a hit keeps it all in registers.
             let (__call, __shape, __absence) = {
                 let __shape = #probe.__shape();
                 #null_check
                 #settings
                 #prepare_missing
-                #rules
                 #parts
-                if __when {
-                    if let ::core::option::Option::Some(__found) = #hit(__cache, __site, &__parts, #blamed_shape #make_missing) {
-                        return __found;
-                    }
-                }
-                (#begin.wanting(&__parts, #dependencies), __shape #expiry #sheds #can_fail, #absence)
+                #lookup
+                (#begin.with_key(&__parts, #dependencies), __shape #expiry #sheds #can_fail, #absence)
             };
-            #finish
-        }
+        };
+        (keys, self.finish())
     }
 
     fn finish(&self) -> TokenStream {

@@ -2,6 +2,7 @@
 
 mod batch;
 mod check;
+mod coverage;
 mod expand;
 mod options;
 mod reload;

@@ -8,7 +8,7 @@ use syn::parse::{ParseStream, Parser};
 use syn::visit::Visit;
 use syn::{Expr, Ident, LitStr, Meta, Pat, Path, Token};
 
-use crate::options::{Computed, Expression, Lenient, List, Rate, Time, Ttl};
+use crate::options::{Computed, Expression, Lenient, List, Rate, Skipped, Time, Ttl};
 
 #[derive(FromMeta)]
 pub struct Options {
@@ -17,7 +17,7 @@ pub struct Options {
     pub l2_ttl: Lenient<Ttl>,
     pub null_ttl: Lenient<Ttl>,
     pub not_found: Lenient<NotFound>,
-    pub skip: Lenient<List<Ident>>,
+    pub skip: Lenient<List<Skipped>>,
     pub with: Lenient<List<Computed>>,
     pub when: Lenient<Expression>,
     pub depends_on: Lenient<List<LitStr>>,

@@ -113,6 +113,7 @@ impl Background {
                 sleep_until(last.min(Instant::now() + REPEATS_WITHIN)).await;
                 invalidator.submit_repeats(last);
             }
+            invalidator.repeat_uncommitted(true);
             let receipt = invalidator.everything_so_far();
             while !invalidator.confirmed(receipt).await {
                 sleep(TICK).await;
@@ -131,6 +132,7 @@ impl Background {
         loop {
             sleep(TICK).await;
             self.core.invalidator.submit_repeats(Instant::now());
+            self.core.invalidator.repeat_uncommitted(false);
             self.core.leases.maintain(&self.core.invalidator.link);
             #[cfg(feature = "metrics")]
             self.exporter.export_if_due(|| self.stats());

@@ -1,12 +1,12 @@
 //! Setting up a cache.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::background::Background;
 use super::{Cache, Handle};
-use crate::family::{find_clash, warn_of_near_misses};
+use crate::family::{find_clash, find_mismatched_writers, warn_of_unmatched_writers};
 use crate::invalidate::{Invalidator, Supervisor};
 use crate::local::Local;
 use crate::read::Core;
@@ -24,6 +24,9 @@ pub enum BuildError {
     /// Two functions have one key template, and not both say `shared`.
     #[error("{0}")]
     ClashingTemplates(String),
+    /// A `#[cache_evict]` has a reader's template, but builds one of its parts differently.
+    #[error("{0}")]
+    MismatchedWriter(String),
     /// A setting is out of range.
     #[error("{0}")]
     Setting(String),
@@ -168,12 +171,13 @@ impl CacheBuilder {
         let prefix = if namespace.is_empty() { String::new() } else { format!("{namespace}:") };
         let local = Arc::new(Local::new(self.l1_capacity, self.l1_max_entry));
         let invalidator = Arc::new(Invalidator::new(local.clone(), Link::new(self.timeout)));
-        let supervisor = Supervisor::new(store, prefix, invalidator.clone());
+        let supervisor = Supervisor::new(store, prefix.clone(), invalidator.clone());
         let connection =
             supervisor.start().await.map_err(|error| BuildError::Redis(error.detail))?;
         let core = Arc::new(Core::new(invalidator, self.jitter, self.max_reloads));
         let background = Background::start(core, supervisor, connection, namespace);
-        Ok(Cache(Arc::new(Handle { index: local.index.clone(), background })))
+        let (index, scoped_on) = (local.index.clone(), Default::default());
+        Ok(Cache(Arc::new(Handle { index, background, prefix, scoped_on })))
     }
 
     fn check(&self) -> Result<(), BuildError> {
@@ -191,9 +195,12 @@ impl CacheBuilder {
             );
             return Err(BuildError::Setting(message));
         }
-        static NEAR_MISSES: std::sync::Once = std::sync::Once::new();
-        NEAR_MISSES.call_once(warn_of_near_misses);
-        find_clash().map_or(Ok(()), |clash| Err(BuildError::ClashingTemplates(clash)))
+        static TEMPLATES: LazyLock<Option<BuildError>> = LazyLock::new(|| {
+            warn_of_unmatched_writers();
+            let clash = find_clash().map(BuildError::ClashingTemplates);
+            clash.or_else(|| find_mismatched_writers().map(BuildError::MismatchedWriter))
+        });
+        TEMPLATES.clone().map_or(Ok(()), Err)
     }
 }
 

@@ -86,7 +86,7 @@ impl KnownId for Key {
 impl<T: Serialize> KnownId for T {
     fn into_key(self, texts: &[&str]) -> Option<Key> {
         let [before, after] = texts else { return None };
-        Some(KeyBuilder::default().text(before).part(self).text(after).finish())
+        Some(KeyBuilder::default().text(before).part(&self).text(after).finish())
     }
 }
 

@@ -3,6 +3,7 @@
 mod ambient;
 mod background;
 mod builder;
+mod inherit;
 mod inspect;
 #[cfg(feature = "known-keys")]
 mod known_keys;
@@ -18,15 +19,17 @@ pub use ambient::AlreadyInstalled;
 pub(crate) use ambient::with_ambient;
 pub use background::Undelivered;
 pub use builder::{BuildError, CacheBuilder};
+pub use inherit::{inherit, spawn};
 pub use inspect::{HotKey, Inspection, L2State};
 #[cfg(feature = "known-keys")]
 pub use known_keys::{KnownId, KnownKeys, KnownKeysError};
 pub use warm_up::{WarmUp, WarmUpReport};
-pub(crate) use write_scope::WriteScope;
 pub use write_scope::write_scope;
+pub(crate) use write_scope::{Deferred, WriteScope};
 
+use crate::family::other_spellings;
 use crate::invalidate::{Receipt, Targets};
-use crate::key::Key;
+use crate::key::{Key, Name};
 use crate::local::Index;
 use crate::read::{Core, Mode};
 use crate::stats::Stats;
@@ -43,6 +46,9 @@ struct Handle {
     /// A short cut for hits.
     index: Arc<Index>,
     background: Arc<Background>,
+    /// The namespace and a colon, or nothing.
+    prefix: String,
+    scoped_on: ambient::ScopedOn,
 }
 
 impl Drop for Handle {
@@ -71,6 +77,8 @@ impl Cache {
 
     /// Drops the entry with this key, and every entry that depends on it, on all instances.
     ///
+    /// Text need not be escaped: `"city:New York"` reaches the entry `city:New%20York`.
+    ///
     /// Once this returns, no later call on this instance sees an older value, and no load that
     /// began before it can store one. Dropping the future does not stop it once it is polled.
     pub async fn invalidate(&self, key: impl Into<Key>) -> Invalidation {
@@ -84,7 +92,7 @@ impl Cache {
         &self,
         keys: impl IntoIterator<Item = K>,
     ) -> impl Future<Output = Invalidation> + Send {
-        let keys = keys.into_iter().map(|key| key.into().0).collect();
+        let keys = keys.into_iter().flat_map(|key| self.spellings(key.into(), false)).collect();
         self.invalidate_targets(Targets { keys, prefixes: Vec::new() })
     }
 
@@ -93,14 +101,31 @@ impl Cache {
     /// It scans all of Redis and of each L1. For anything frequent, give the entries a common
     /// name with `depends_on` and invalidate that.
     pub async fn invalidate_prefix(&self, prefix: impl Into<Key>) -> Invalidation {
-        self.invalidate_targets(Targets { keys: Vec::new(), prefixes: vec![prefix.into().0] }).await
+        self.invalidate_targets(Targets {
+            keys: Vec::new(),
+            prefixes: self.spellings(prefix.into(), true),
+        })
+        .await
+    }
+
+    /// `text`, and the names that it means if it was not made by `key!`.
+    fn spellings(&self, Key(text): Key, is_prefix: bool) -> Vec<Name> {
+        let mut names = other_spellings(&text, is_prefix);
+        if let Some(bare) =
+            text.strip_prefix(&self.0.prefix).filter(|bare| bare.len() < text.len() && !is_prefix)
+        {
+            names.extend(other_spellings(bare, false).into_iter().chain([bare.into()]));
+        }
+        names.push(text);
+        names
     }
 
     async fn invalidate_targets(&self, targets: Targets) -> Invalidation {
-        if let Some(scope) = WriteScope::enclosing() {
-            scope.defer(self, targets, None);
-            return Invalidation::Deferred;
-        }
+        let undeferred = match Deferred::enclosing() {
+            Some(scope) => scope.defer(self, targets, None),
+            None => Some(targets),
+        };
+        let Some(targets) = undeferred else { return Invalidation::Deferred };
         if self.core().invalidator.confirmed(self.submit(&targets)).await {
             Invalidation::Done
         } else {
@@ -146,6 +171,11 @@ impl Cache {
     pub(crate) fn running_core(&self) -> &Arc<Core> {
         self.0.background.ensure_running();
         self.core()
+    }
+
+    /// Tells this instance from all others that are alive.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     #[inline]

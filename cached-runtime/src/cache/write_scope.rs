@@ -24,7 +24,7 @@ tokio::task_local! {
 /// Inside, cached functions go straight to their loaders, so they see the transaction's own
 /// rows and cache none. Invalidations wait until the outermost scope ends or is dropped.
 pub async fn write_scope<F: Future>(future: F) -> F::Output {
-    let mut scope = WriteScope::open();
+    let mut scope = WriteScope::open(false);
     let output = scope.run(future).await;
     scope.close().await;
     output
@@ -36,54 +36,70 @@ struct Held {
     again_after: Option<Duration>,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct Deferred(Arc<Mutex<Vec<Held>>>);
+/// The invalidations of one scope. A task can outlive the scope that it has inherited, so each
+/// scope keeps its own, and hands them to the one round it only when it ends.
+#[derive(Clone)]
+pub(crate) struct Deferred(Arc<Shared>);
+
+struct Shared {
+    /// `None` once the scope has ended.
+    held: Mutex<Option<Vec<Held>>>,
+    outer: Option<Deferred>,
+}
 
 impl Deferred {
-    pub fn defer(&self, cache: &Cache, targets: Targets, again_after: Option<Duration>) {
-        let mut all = self.0.lock();
+    /// The innermost scope that is still open.
+    pub fn enclosing() -> Option<Self> {
+        let mut scopes = std::iter::successors(DEFERRED.try_get().ok(), |s| s.0.outer.clone());
+        scopes.find(|scope| scope.0.held.lock().is_some())
+    }
+
+    /// Runs `poll` inside this scope.
+    pub fn enter<T>(&self, poll: impl FnOnce() -> T) -> T {
+        let _detour = Detour::enter();
+        DEFERRED.sync_scope(self.clone(), poll)
+    }
+
+    /// Gives `targets` back if this scope, and all round it, have ended.
+    pub fn defer(
+        &self,
+        cache: &Cache,
+        targets: Targets,
+        again_after: Option<Duration>,
+    ) -> Option<Targets> {
+        let mut held = self.0.held.lock();
+        let Some(all) = &mut *held else {
+            let Some(outer) = &self.0.outer else { return Some(targets) };
+            return outer.defer(cache, targets, again_after);
+        };
         // Merged, so that many prefixes cost one look through L1.
-        match all
-            .iter_mut()
-            .find(|held| Arc::ptr_eq(&held.cache.0, &cache.0) && held.again_after == again_after)
-        {
+        let is_alike = |held: &&mut Held| {
+            Arc::ptr_eq(&held.cache.0, &cache.0) && held.again_after == again_after
+        };
+        match all.iter_mut().find(is_alike) {
             Some(held) => held.targets.extend(targets),
             None => all.push(Held { cache: cache.clone(), targets, again_after }),
         }
+        None
     }
 }
 
 pub(crate) struct WriteScope {
     pub deferred: Deferred,
-    is_outermost: bool,
+    /// Whether its caller may commit at any time after it has ended.
+    commits_later: bool,
     has_run: bool,
 }
 
 impl WriteScope {
-    pub fn is_active() -> bool {
-        DEFERRED.try_with(|_| ()).is_ok()
-    }
-
-    pub(super) fn enclosing() -> Option<Deferred> {
-        DEFERRED.try_get().ok()
-    }
-
-    pub fn open() -> Self {
-        let enclosing = Self::enclosing();
-        Self {
-            is_outermost: enclosing.is_none(),
-            deferred: enclosing.unwrap_or_default(),
-            has_run: false,
-        }
+    pub fn open(commits_later: bool) -> Self {
+        let shared = Shared { held: Mutex::new(Some(Vec::new())), outer: Deferred::enclosing() };
+        Self { deferred: Deferred(shared.into()), commits_later, has_run: false }
     }
 
     pub async fn run<F: Future>(&mut self, future: F) -> F::Output {
-        let mut future = pin!(DEFERRED.scope(self.deferred.clone(), future));
-        let output = poll_fn(|cx| {
-            let _detour = Detour::enter();
-            future.as_mut().poll(cx)
-        })
-        .await;
+        let mut future = pin!(future);
+        let output = poll_fn(|cx| self.deferred.enter(|| future.as_mut().poll(cx))).await;
         self.has_run = true;
         output
     }
@@ -98,19 +114,20 @@ impl WriteScope {
     }
 
     fn submit(&self) -> Vec<(Cache, Receipt)> {
-        let held = if self.is_outermost {
-            std::mem::take(&mut *self.deferred.0.lock())
-        } else {
-            Vec::new()
-        };
-        let submit = |Held { cache, targets, again_after }| {
-            let receipt = cache.submit(&targets);
-            if let Some(after) = again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED)) {
-                cache.core().invalidator.repeat(targets, after);
+        let held = self.deferred.0.held.lock().take().unwrap_or_default();
+        let submit = |Held { cache, targets, again_after }: Held| {
+            let targets = self.deferred.defer(&cache, targets, again_after)?;
+            let invalidator = &cache.running_core().invalidator;
+            if self.commits_later {
+                invalidator.expect_commit(&targets, again_after.is_some());
             }
-            (cache, receipt)
+            let receipt = invalidator.submit(&targets);
+            if let Some(after) = again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED)) {
+                invalidator.repeat(targets, after);
+            }
+            Some((cache, receipt))
         };
-        held.into_iter().map(submit).collect()
+        held.into_iter().filter_map(submit).collect()
     }
 }
 

@@ -1,9 +1,12 @@
 //! What a fill writes after the header.
 
+use std::time::Duration;
+
 use bytes::{Buf, BufMut, Bytes};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{HEAD_LEN, Header, Payload, Token, header};
+use crate::clock::millis;
 use crate::key::Name;
 
 const FORMAT_VERSION: u8 = 1;
@@ -11,8 +14,13 @@ const FORMAT_VERSION: u8 = 1;
 /// A value with more is not stored.
 pub(crate) const MAX_DEPENDENCIES: usize = 10_000;
 
+/// By how many milliseconds two instances may disagree about the store's clock.
+const CLOCK_ERROR: u64 = 100;
+
 const IS_NULL: u8 = 1;
 const IS_COMPRESSED: u8 = 2;
+/// The other six bits of the flags hold `stale_limit`, rounded down to a power of two.
+const STALE_LIMIT_SHIFT: u32 = 2;
 
 /// A name that an entry was built from, and the token that its marker had then.
 pub(crate) type Dependency = (Name, Token);
@@ -20,6 +28,10 @@ pub(crate) type Dependency = (Name, Token);
 pub(crate) struct Body {
     /// In milliseconds on the store's clock.
     pub fresh_until: u64,
+    /// For how many milliseconds the writer made it fresh. Unknown once a claim has overwritten it.
+    pub lifetime: Option<u32>,
+    /// For how many milliseconds it may be served stale, whatever the reader's options.
+    pub stale_limit: Option<u64>,
     /// Whether the value means "nothing", as `None` or an empty list does.
     pub is_null: bool,
     pub dependencies: Vec<Dependency>,
@@ -36,14 +48,16 @@ impl Body {
     pub fn write(&self, token: Token, seal: u64) -> Bytes {
         let names: usize = self.dependencies.iter().map(|(name, _)| 20 + name.len()).sum();
         let mut out = Vec::with_capacity(HEAD_LEN + 20 + names + self.payload.bytes.len());
-        out.put_slice(&Header::unleased(token).to_bytes());
+        out.put_slice(&Header::filled(token, self.lifetime).to_bytes());
         out.put_u8(FORMAT_VERSION);
         out.put_u64(0);
         out.put_u64(self.fresh_until);
         out.put_u8(self.payload.format);
         out.put_u8(
             (IS_NULL * u8::from(self.is_null))
-                | (IS_COMPRESSED * u8::from(self.payload.compressed)),
+                | (IS_COMPRESSED * u8::from(self.payload.compressed))
+                | self.stale_limit.map_or(0, |limit| (limit + 1).ilog2() as u8 + 1)
+                    << STALE_LIMIT_SHIFT,
         );
         out.put_u64(self.payload.digest);
         out.put_u16(self.dependencies.len() as u16);
@@ -56,6 +70,22 @@ impl Body {
         let checksum = xxh3_64_with_seed(&out[HEAD_LEN..], seal);
         out[HEAD_LEN - 8..HEAD_LEN].copy_from_slice(&checksum.to_be_bytes());
         out.into()
+    }
+
+    /// When it stops being fresh to a reader whose own TTL is `max_age`. `None` if its age is
+    /// unknown, and its writer's TTL was longer.
+    pub fn fresh_until_within(&self, max_age: Duration, now: u64) -> Option<u64> {
+        let max_age = millis(max_age);
+        let latest = now + max_age;
+        match self.lifetime {
+            Some(lifetime) => {
+                let excess = u64::from(lifetime).saturating_sub(max_age);
+                Some(self.fresh_until.saturating_sub(excess).min(latest))
+            }
+            None => {
+                (self.fresh_until <= latest + CLOCK_ERROR).then_some(self.fresh_until.min(latest))
+            }
+        }
     }
 
     /// Whether anything follows the header, readable or not.
@@ -81,6 +111,15 @@ impl Body {
         let dependencies = (0..count).map(|_| dependency()).collect::<Option<_>>()?;
         let compressed = flags & IS_COMPRESSED != 0;
         let payload = Payload { format, compressed, digest, bytes: entry.slice_ref(rest) };
-        Some(Self { fresh_until, is_null: flags & IS_NULL != 0, dependencies, payload })
+        let stale_limit = (flags >> STALE_LIMIT_SHIFT).checked_sub(1).map(|log| (1 << log) - 1);
+        let lifetime = Header::read(entry).and_then(|header| header.lifetime());
+        Some(Self {
+            fresh_until,
+            lifetime,
+            stale_limit,
+            is_null: flags & IS_NULL != 0,
+            dependencies,
+            payload,
+        })
     }
 }

@@ -43,7 +43,7 @@ impl Token {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub token: Token,
-    /// Tells one holder of the lease from the next. Zero when nobody holds it.
+    /// Tells one holder of the lease from the next.
     pub holder: u32,
     /// In milliseconds on the store's clock.
     pub leased_until: u64,
@@ -52,6 +52,15 @@ pub(crate) struct Header {
 impl Header {
     pub fn unleased(token: Token) -> Self {
         Self { token, holder: 0, leased_until: 0 }
+    }
+
+    /// A filled entry has no holder, so that field holds the entry's lifetime.
+    pub fn filled(token: Token, lifetime: Option<u32>) -> Self {
+        Self { holder: lifetime.unwrap_or(0), ..Self::unleased(token) }
+    }
+
+    pub fn lifetime(&self) -> Option<u32> {
+        Some(self.holder).filter(|lifetime| self.leased_until == 0 && *lifetime > 0)
     }
 
     /// For a lease that ends with no new value. It differs from a fill's header, or a claim that

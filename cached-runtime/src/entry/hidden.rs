@@ -1,4 +1,4 @@
-//! Finds a `#[serde(skip)]` field in a type that cannot be compared or printed: its struct is
+//! Finds a `#[serde(skip)]` field without comparing or printing it: its struct is
 //! larger than the fields that serde reads, and than any padding between them.
 
 use std::cell::Cell;

@@ -11,11 +11,11 @@ mod value;
 
 pub(crate) use body::{Body, MAX_DEPENDENCIES, seal_for};
 pub use codec::Codec;
-pub(crate) use digest::{Summary, summarize};
+pub(crate) use digest::{Limits, Summary, summarize};
 pub(crate) use header::{Header, LEASE_AT, Token};
 pub(crate) use marker::{MARKER_SUFFIX, marker_of};
 pub use value::{Cacheable, Storable, ValueType};
-pub(crate) use value::{Nothing, Payload, Unstorable, Value};
+pub(crate) use value::{Nothing, Payload, Uncacheable, Unstorable, Value};
 
 /// Starts everything that this library writes. 0xF5 starts no UTF-8 text.
 pub(crate) const MAGIC: [u8; 4] = *b"\xF5tlc";

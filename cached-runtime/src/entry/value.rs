@@ -1,20 +1,23 @@
 //! Values with their type erased, and the guarded way from a value to a payload and back.
 
 use std::any::{Any, type_name};
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::codec::named;
-use super::{Codec, Summary, summarize};
-use crate::walk::Chunks;
+use super::{Codec, Limits, Summary, summarize};
+use crate::debug_text::DebugText;
+use crate::walk::Unwalkable;
 
 /// A larger value is not stored.
 const MAX_PAYLOAD: usize = 8 << 20;
+
+/// Encoding, decoding and cloning all recurse, and must fit a thread's stack.
+const MAX_DEPTH: usize = 256;
 
 /// Below this, compressing costs more time than the network saves.
 const COMPRESS_FROM: usize = 4 << 10;
@@ -69,15 +72,30 @@ pub(crate) struct Payload {
     pub bytes: Bytes,
 }
 
+/// Why a value is kept out of L2.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unstorable {
     #[error("it is larger than 8 MiB")]
     TooLarge,
-    #[error("it does not survive serialization unchanged; look for a `#[serde(skip)]` field")]
+    #[error(
+        "it may not survive serialization unchanged; look for a `#[serde(skip)]` field, and \
+         derive `PartialEq` if that field is empty"
+    )]
     Lossy,
 }
 
-type Summarize = fn(&dyn Any) -> Option<Summary>;
+/// Why a value is kept at neither level.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Uncacheable {
+    #[error("it holds an error")]
+    HoldsError,
+    #[error("it may hold an error, and shows that by neither `Serialize` nor `Debug`")]
+    MayHoldError,
+    #[error(transparent)]
+    PastLimit(#[from] Unwalkable),
+}
+
+type Summarize = fn(&dyn Any, Limits) -> Result<Summary, Unwalkable>;
 type Equal = fn(&dyn Any, &dyn Any) -> bool;
 type AsDebug = fn(&dyn Any) -> Option<&dyn Debug>;
 
@@ -108,12 +126,16 @@ impl ValueType {
         }
     }
 
-    pub fn with_codec(self, codec: Codec) -> Self {
-        Self { codec: Some(codec), ..self }
+    pub fn with_codec<T: Storable>(self, codec: Codec) -> Self {
+        let has_hidden_field = Some(named::has_hidden_field::<T> as _);
+        Self { codec: Some(codec), has_hidden_field, ..self.with_serialize::<T>() }
     }
 
     pub fn with_serialize<T: Serialize + 'static>(self) -> Self {
-        Self { summarize: Some(|value| summarize(value.downcast_ref::<T>()?)), ..self }
+        let summarize: Summarize = |value, limits| {
+            summarize(value.downcast_ref::<T>().ok_or(Unwalkable::Refused)?, limits)
+        };
+        Self { summarize: Some(summarize), ..self }
     }
 
     pub fn with_eq<T: PartialEq + 'static>(self) -> Self {
@@ -124,24 +146,47 @@ impl ValueType {
         Self { debug: Some(|value| Some(value.downcast_ref::<T>()?)), ..self }
     }
 
-    /// For a type that has neither `PartialEq` nor `Debug`.
-    pub fn with_size_check<T: Storable>(self) -> Self {
-        Self { has_hidden_field: Some(named::has_hidden_field::<T>), ..self }
-    }
-
-    /// Whether any field that serde skips would be noticed.
-    pub(crate) fn is_comparable(&self) -> bool {
-        self.equal.is_some() || self.debug.is_some()
-    }
-
-    /// The digest, and the best estimate of the size that the type's traits allow.
-    pub(crate) fn summary(&self, value: &dyn Any) -> Summary {
+    /// The digest, and the best estimate of the size that the type's traits allow. It takes a
+    /// bounded time and stack, so it comes before anything else is done with a loaded value.
+    pub(crate) fn examine(
+        &self,
+        value: &dyn Any,
+        l1_max_entry: usize,
+    ) -> Result<Summary, Uncacheable> {
         if value.is::<Nothing>() {
-            return Summary::default();
+            return Ok(Summary::default());
         }
-        let summary = self.summarize.and_then(|summarize| summarize(value));
-        let summary = summary.or_else(|| self.debug_summary(value)).unwrap_or_default();
-        Summary { bytes: summary.bytes.max(self.size), ..summary }
+        let work =
+            if self.codec.is_some() { l1_max_entry.max(2 * MAX_PAYLOAD) } else { l1_max_entry };
+        let summary =
+            match (self.summary(value, Limits { depth: MAX_DEPTH, work }), self.as_debug(value)) {
+                (Err(Unwalkable::Refused), Some(value)) => {
+                    let DebugText { text, has_error, .. } = DebugText::of(value, l1_max_entry)?;
+                    Summary { bytes: text.len(), has_error, ..Summary::default() }
+                }
+                (Err(Unwalkable::Refused), None) if self.wraps_a_result() => {
+                    return Err(Uncacheable::MayHoldError);
+                }
+                (Err(Unwalkable::Refused), None) => Summary::default(),
+                (summary, _) => summary?,
+            };
+        if summary.has_error && self.wraps_a_result() {
+            return Err(Uncacheable::HoldsError);
+        }
+        Ok(Summary { bytes: summary.bytes.max(self.size), ..summary })
+    }
+
+    /// As `Option<Result<T, E>>` and `Vec<Result<T, E>>` do. One in a struct's field is data.
+    fn wraps_a_result(&self) -> bool {
+        self.name.contains("core::result::Result<")
+    }
+
+    fn summary(&self, value: &dyn Any, limits: Limits) -> Result<Summary, Unwalkable> {
+        self.summarize.ok_or(Unwalkable::Refused)?(value, limits)
+    }
+
+    fn as_debug<'a>(&self, value: &'a dyn Any) -> Option<&'a dyn Debug> {
+        self.debug?(value)
     }
 
     /// Encodes `value` in the first format from which it comes back unchanged.
@@ -163,7 +208,10 @@ impl ValueType {
                 return Err(Unstorable::TooLarge);
             }
             let Some(copy) = (format.decode)(&bytes) else { continue };
-            if self.summary(&*copy).digest == digest && self.looks_same(value, &*copy) {
+            let copied = self.summary(&*copy, Limits::NONE);
+            if copied.is_ok_and(|copied| copied.digest == digest)
+                && self.is_same(value, &*copy, summary)
+            {
                 let smaller = (codec.compresses && bytes.len() >= COMPRESS_FROM)
                     .then(|| lz4_flex::block::compress_prepend_size(&bytes))
                     .filter(|smaller| smaller.len() < bytes.len() / 8 * 7);
@@ -188,32 +236,30 @@ impl ValueType {
         } else {
             (format.decode)(&payload.bytes)?
         };
-        let summary = self.summary(&*value);
-        (summary.digest == payload.digest).then_some((value, summary.bytes))
+        let summary = self.summary(&*value, Limits::NONE).ok()?;
+        let is_sound =
+            summary.digest == payload.digest && !(summary.has_error && self.wraps_a_result());
+        is_sound.then_some((value, summary.bytes.max(self.size)))
     }
 
-    /// Compares what serde cannot see, such as a skipped field.
-    fn looks_same(&self, value: &dyn Any, copy: &dyn Any) -> bool {
-        match self.equal {
-            Some(equal) if equal(value, copy) => true,
-            // A NaN makes a value differ from itself, and then `==` says nothing.
-            Some(equal) if equal(value, value) => false,
-            _ if self.has_hidden_field.is_some_and(|has_one| has_one(value)) => false,
-            _ => {
-                let digest = |value| self.debug_summary(value).map(|summary| summary.digest);
-                digest(value) == digest(copy)
+    /// Compares what serde cannot see, such as a skipped field. `==` may be written by hand and
+    /// `Debug` may mask a secret, so every check that the type offers must pass.
+    fn is_same(&self, value: &dyn Any, copy: &dyn Any, summary: Summary) -> bool {
+        // Names and punctuation make the output longer than the data, but not by more than this.
+        let print =
+            |value| self.as_debug(value).map(|v| DebugText::of(v, 128 * summary.work + (64 << 10)));
+        let prints_same = match print(value).zip(print(copy)) {
+            Some((Ok(a), Ok(b))) => a.text == b.text || a.digest() == b.digest(),
+            Some(_) => false,
+            None => true,
+        };
+        let has_no_hidden_field = || !self.has_hidden_field.is_some_and(|has_one| has_one(value));
+        prints_same
+            && match self.equal {
+                Some(equal) if equal(value, copy) => true,
+                // A NaN makes a value differ from itself, and then `==` says nothing.
+                Some(_) => summary.has_nan && has_no_hidden_field(),
+                None => has_no_hidden_field(),
             }
-        }
-    }
-
-    /// Sums up the pieces of the `Debug` output, so that a hash set's order does not count.
-    fn debug_summary(&self, value: &dyn Any) -> Option<Summary> {
-        let mut summary = Summary::default();
-        let mut pieces = Chunks(|piece: &str| {
-            summary.digest = summary.digest.wrapping_add(xxh3_64(piece.as_bytes()));
-            summary.bytes += piece.len();
-        });
-        fmt::write(&mut pieces, format_args!("{:?}", self.debug?(value)?)).ok()?;
-        Some(summary)
     }
 }

@@ -1,25 +1,23 @@
 //! The program's templates, collected at link time, and the checks that need all of them.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Family, PLACEHOLDER};
+use super::{Evicts, Family, PLACEHOLDER};
+use crate::key::Name;
 
 #[doc(hidden)]
 pub struct Registered(pub &'static Family);
 inventory::collect!(Registered);
 
-/// One template of a `#[cache_evict]`.
+/// The pattern of a `key!`.
 #[doc(hidden)]
-pub struct Evicts {
-    pub template: &'static str,
-    pub pattern: &'static str,
-    pub is_prefix: bool,
-    pub file: &'static str,
-    pub line: u32,
-}
-inventory::collect!(Evicts);
+pub struct Named(pub &'static str);
+inventory::collect!(Named);
 
 /// One cached function. A TTL is zero when it is off, and `None` when it is an expression.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -58,9 +56,12 @@ pub fn catalog() -> Vec<CatalogEntry> {
     families().into_iter().map(describe).collect()
 }
 
-fn families() -> Vec<&'static Family> {
+pub(super) fn families() -> Vec<&'static Family> {
     let mut all: Vec<&Family> = inventory::iter::<Registered>().map(|family| family.0).collect();
-    all.sort_by_key(|family| (family.pattern, family.file, family.line));
+    all.sort_by_key(|family| (family.pattern, family.line, family.source_hash, family.file));
+    // A module that both `main.rs` and `lib.rs` declare is linked twice.
+    let identity = |f: &Family| (f.pattern, f.line, f.source_hash, Path::new(f.file).file_name());
+    all.dedup_by_key(|family| identity(family));
     all
 }
 
@@ -79,40 +80,16 @@ pub(crate) fn find_clash() -> Option<String> {
     ))
 }
 
-/// Warns of each evict template that matches nothing but looks like a typo of something.
-/// One that resembles nothing may be meant for another service, or for a `depends_on` call.
-pub(crate) fn warn_of_near_misses() {
-    let known: Vec<(&str, &str)> = families()
-        .into_iter()
-        .flat_map(|f| f.dependencies.iter().map(|d| (*d, *d)).chain([(f.pattern, f.template)]))
-        .collect();
-    for evicts in inventory::iter::<Evicts> {
-        let distances = known.iter().map(|(pattern, shown)| (distance(evicts, pattern), shown));
-        if let Some((1..=2, nearest)) = distances.min() {
-            tracing::warn!(
-                "#[cache_evict] at {}:{} names \"{}\", which no cached function uses; did you mean \
-                 \"{nearest}\"?",
-                evicts.file,
-                evicts.line,
-                evicts.template,
-            );
-        }
-    }
-}
-
-/// The edits that would make `evicts` name keys of `pattern`.
-fn distance(evicts: &Evicts, pattern: &str) -> usize {
-    let (ours, theirs) = (evicts.pattern.split(':'), pattern.split(':'));
-    let count = ours.clone().count();
-    if count > theirs.clone().count() || (count < theirs.clone().count() && !evicts.is_prefix) {
-        return strsim::osa_distance(evicts.pattern, pattern);
-    }
-    let segment = |(at, (ours, theirs)): (usize, (&str, &str))| {
-        let unfinished = evicts.is_prefix && at + 1 == count && theirs.starts_with(ours);
-        let either_fits = ours == PLACEHOLDER || theirs == PLACEHOLDER;
-        if unfinished || either_fits { 0 } else { strsim::osa_distance(ours, theirs) }
-    };
-    ours.zip(theirs).enumerate().map(segment).sum()
+/// The other keys that `text` may mean, by the program's templates.
+pub(crate) fn other_spellings(text: &str, is_prefix: bool) -> Vec<Name> {
+    static TEMPLATES: LazyLock<Vec<Vec<&str>>> = LazyLock::new(|| {
+        let readers = families().into_iter().flat_map(|family| family.names);
+        let writers = inventory::iter::<Evicts>().filter(|e| !e.is_prefix).map(|e| &e.template);
+        let patterns = readers.chain(writers).map(|template| template.pattern);
+        let patterns = patterns.chain(inventory::iter::<Named>().map(|named| named.0));
+        BTreeSet::from_iter(patterns).into_iter().map(|p| p.split(PLACEHOLDER).collect()).collect()
+    });
+    crate::key::other_spellings(text, is_prefix, &TEMPLATES)
 }
 
 /// The pattern of the function that has this template.

@@ -2,15 +2,18 @@
 
 mod catalog;
 mod site;
+mod writers;
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
 #[cfg(feature = "known-keys")]
 pub(crate) use catalog::pattern_of;
-pub use catalog::{CatalogEntry, Evicts, Registered, catalog};
-pub(crate) use catalog::{find_clash, warn_of_near_misses};
+pub use catalog::{CatalogEntry, Named, Registered, catalog};
+pub(crate) use catalog::{find_clash, other_spellings};
 pub use site::Site;
+pub use writers::{Evicts, Recipe, Template};
+pub(crate) use writers::{find_mismatched_writers, warn_of_unmatched_writers};
 
 /// Stands for any placeholder in a template's `pattern`.
 pub(crate) const PLACEHOLDER: &str = "<>";
@@ -24,14 +27,16 @@ pub struct Family {
     pub template: &'static str,
     /// The template with the names of its placeholders left out.
     pub pattern: &'static str,
-    /// The patterns of the `depends_on` option.
-    pub dependencies: &'static [&'static str],
+    /// The key's template, then those of the `depends_on` option.
+    pub names: &'static [Template],
+    /// Of the function's source text. It is the same for one function that is linked twice.
+    pub source_hash: u64,
     pub function: &'static str,
     pub file: &'static str,
     pub line: u32,
     pub shared: bool,
     pub version: u32,
-    /// Whether `l1_ttl`, `l2_ttl` and `null_ttl` are expressions, which each miss evaluates.
+    /// Whether `l1_ttl`, `l2_ttl` and `null_ttl` are expressions, which each call evaluates.
     pub computed: [bool; 3],
     pub rules: Rules,
     pub sites: OnceLock<Site>,
@@ -81,6 +86,16 @@ impl Rules {
         self.stale_while_revalidate.max(self.stale_if_error)
     }
 
+    /// The greatest age at which an entry that someone else has stored is fresh to this function.
+    pub(crate) fn max_age(&self, is_null: bool) -> Duration {
+        self.lifetime(if is_null { Expiry::Null } else { Expiry::Normal })
+    }
+
+    /// The same for an entry's time in L1.
+    pub(crate) fn max_age_in_l1(&self, is_null: bool) -> Duration {
+        self.max_age(is_null).min(self.l1_ttl.max(self.hot_l1_ttl))
+    }
+
     /// How long a value counts as fresh, or zero if it is not to be stored.
     pub(crate) fn lifetime(&self, expiry: Expiry) -> Duration {
         let longest =
@@ -94,6 +109,34 @@ impl Rules {
     }
 }
 
+/// Says that all values of a type read the same data, as repositories on one database do. Its
+/// cached methods then need no word of `self` in their keys.
+///
+/// ```
+/// struct Products;
+///
+/// impl cached_runtime::SingleSource for Products {}
+/// ```
+///
+/// Do not implement it if two values can stand for different tenants, users or databases.
+#[diagnostic::on_unimplemented(
+    message = "the key says nothing of `self`, so all values of `{Self}` would share their entries",
+    label = "whose data is this?",
+    note = "if they all read the same data, add this line: `impl cached_runtime::SingleSource for {Self} {{}}`",
+    note = "if not, put `<self.field>` in the key, or give each its own cache with `cache = self.cache`",
+    note = "if only this method's value is the same for all, add `skip(self)`"
+)]
+pub trait SingleSource {}
+
+macro_rules! single_source_behind {
+    ($($pointer:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: SingleSource + ?Sized> SingleSource for $pointer {}
+    )*};
+}
+
+single_source_behind!(&T, &mut T, Box<T>, std::rc::Rc<T>, std::sync::Arc<T>);
+
 /// How long a loaded value is kept. The function in the `expiry` option returns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Expiry {
@@ -101,7 +144,7 @@ pub enum Expiry {
     Normal,
     /// The value means "nothing": keep it for `null_ttl`, or not at all without one.
     Null,
-    /// For this long at most. `l1_ttl` and `l2_ttl` remain upper bounds.
+    /// For this long at most, also as a stale answer. `l1_ttl` and `l2_ttl` remain upper bounds.
     After(Duration),
     /// Answer the callers that are waiting, and keep nothing.
     DontStore,

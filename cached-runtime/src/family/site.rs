@@ -7,7 +7,7 @@ use foldhash::quality::RandomState;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Family, PLACEHOLDER};
-use crate::key::{Parts, Unpacked};
+use crate::key::{Packed, Parts, Unpacked};
 
 /// One instantiation of a family's function.
 #[doc(hidden)]
@@ -23,27 +23,42 @@ pub struct Site {
     /// The text before, between and after the placeholders.
     pub(crate) texts: Vec<&'static str>,
     pub(crate) family: &'static Family,
+    /// Whether the loader is given a connection, and so may be inside a transaction.
+    pub(crate) takes_connection: bool,
     next: OnceLock<Box<Site>>,
 }
 
 impl Family {
     #[inline]
-    pub fn site(&'static self, name: &'static str) -> &'static Site {
+    pub fn site(
+        &'static self,
+        name: &'static str,
+        takes_connection: impl FnOnce() -> bool,
+    ) -> &'static Site {
         match self.sites.get() {
             Some(first) if std::ptr::eq(first.name, name) => first,
-            _ => self.find_site(name),
+            _ => self.known_site(name).unwrap_or_else(|| self.add_site(name, takes_connection())),
         }
     }
 
-    /// Walks the list by address. The compiler may give one name several: they share an id.
-    fn find_site(&'static self, name: &'static str) -> &'static Site {
-        let first = self.sites.get_or_init(|| Site::new(self, name, None));
-        let mut site = first;
+    fn all_sites(&'static self) -> impl Iterator<Item = &'static Site> {
+        std::iter::successors(self.sites.get(), |site| Some(site.next.get()?))
+    }
+
+    fn known_site(&'static self, name: &'static str) -> Option<&'static Site> {
+        self.all_sites().find(|site| std::ptr::eq(site.name, name))
+    }
+
+    /// The compiler may give one name several addresses. Their sites share an id.
+    #[cold]
+    fn add_site(&'static self, name: &'static str, takes_connection: bool) -> &'static Site {
+        let new = || {
+            let twin = self.all_sites().find(|site| site.name == name);
+            Site { takes_connection, ..Site::new(self, name, twin) }
+        };
+        let mut site = self.sites.get_or_init(new);
         while !std::ptr::eq(site.name, name) {
-            site = site.next.get_or_init(|| {
-                let mut known = std::iter::successors(Some(first), |s| Some(s.next.get()?));
-                Box::new(Site::new(self, name, known.find(|s| s.name == name)))
-            });
+            site = site.next.get_or_init(|| Box::new(new()));
         }
         site
     }
@@ -61,6 +76,7 @@ impl Site {
             hash: xxh3_64_with_seed(owner.as_bytes(), template),
             texts: family.pattern.split(PLACEHOLDER).collect(),
             family,
+            takes_connection: false,
             next: OnceLock::new(),
         }
     }
@@ -68,6 +84,10 @@ impl Site {
     #[inline(always)]
     pub(crate) fn key<'a, P: Parts>(&self, parts: &'a P) -> Option<Unpacked<'a, P>> {
         Unpacked::new(&self.seed, parts)
+    }
+
+    pub fn pack(&self, parts: &impl Parts) -> Option<Packed> {
+        self.key(parts)?.pack()
     }
 
     /// The hash for a call whose key parts have these generic types. Those of the standard

@@ -4,6 +4,7 @@ mod deliver;
 mod journal;
 mod notice;
 mod supervise;
+mod uncommitted;
 mod waiters;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ use crate::local::Local;
 use crate::protect::Filters;
 use crate::store::Link;
 use journal::{Journal, Kind};
+use uncommitted::Uncommitted;
 
 /// Beyond this many names, the repeats that are due first are made early.
 const MAX_REPEATS: usize = 100_000;
@@ -69,6 +71,7 @@ pub(crate) struct Invalidator {
     /// Wake the delivery of keys, and that of prefixes.
     work: [Notify; 2],
     repeats: Mutex<Repeats>,
+    uncommitted: Mutex<Uncommitted>,
 }
 
 impl Invalidator {
@@ -82,6 +85,7 @@ impl Invalidator {
             journal: Mutex::default(),
             work: Default::default(),
             repeats: Mutex::default(),
+            uncommitted: Mutex::default(),
         }
     }
 
@@ -180,6 +184,29 @@ impl Invalidator {
             due.extend(targets);
         }
         // Still under the lock, so that a shutdown finds each repeat in one place or the other.
+        if due.len() > 0 {
+            self.submit(&due);
+        }
+    }
+
+    /// Notes that `targets` were written in a transaction that may still be open.
+    pub fn expect_commit(&self, targets: &Targets, repeats: bool) {
+        let mut uncommitted = self.uncommitted.lock();
+        uncommitted.add(targets, repeats);
+        self.local.index.set_has_uncommitted(true);
+    }
+
+    pub fn may_be_uncommitted<'a>(&self, names: impl IntoIterator<Item = &'a Name>) -> bool {
+        let uncommitted = self.uncommitted.lock();
+        names.into_iter().any(|name| uncommitted.covers(name))
+    }
+
+    /// Repeats those invalidations of open transactions that are due, or all of them.
+    pub fn repeat_uncommitted(&self, all: bool) {
+        let mut uncommitted = self.uncommitted.lock();
+        let due = if all { uncommitted.repeated() } else { uncommitted.take_due() };
+        self.local.index.set_has_uncommitted(!uncommitted.is_empty());
+        drop(uncommitted);
         if due.len() > 0 {
             self.submit(&due);
         }

@@ -1,18 +1,22 @@
 //! Keys in their two forms: packed for an L1 hit, and text for everything else.
 
 mod pack;
+mod part;
 mod render;
+mod spelling;
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(crate) use pack::{Packed, Unpacked};
+pub use pack::Packed;
+pub(crate) use pack::Unpacked;
+pub use part::{ByDebug, ByHash, BySerde, KeyPart, Part, PartVisitor, Parts, Transparent};
 pub use render::KeyBuilder;
 pub(crate) use render::parts_of;
 
-use crate::walk::Walked;
+pub(crate) use spelling::other_spellings;
 
 /// A key's text, without the namespace. Dependencies and prefixes are names too.
 pub(crate) type Name = Arc<str>;
@@ -67,7 +71,7 @@ pub fn hashed(secret: impl AsRef<[u8]>) -> Hashed {
 }
 
 /// What [`hashed`] returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Hashed(blake3::Hash);
 
 impl Serialize for Hashed {
@@ -76,43 +80,8 @@ impl Serialize for Hashed {
     }
 }
 
-/// A type that can fill a placeholder: any that implements `Serialize`.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be part of a cache key, because it is not `Serialize`",
-    label = "this goes into the key",
-    note = "derive `serde::Serialize` for it, name one of its fields as in `<arg.id>`, \
-            or compute the part with `with(arg = arg.to_string())`"
-)]
-pub trait KeyPart: Serialize {}
-
-#[diagnostic::do_not_recommend]
-impl<T: Serialize + ?Sized> KeyPart for T {}
-
-/// The values of a template's placeholders, as a nested list: `(&a, (&b, ()))`.
-pub trait Parts {
-    fn visit(&self, visitor: &mut impl PartVisitor) -> Walked;
-}
-
-pub trait PartVisitor {
-    fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked;
-}
-
-impl Parts for () {
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn visit(&self, _: &mut impl PartVisitor) -> Walked {
-        Ok(())
-    }
-}
-
-impl<T: Serialize, Rest: Parts> Parts for (T, Rest) {
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn visit(&self, visitor: &mut impl PartVisitor) -> Walked {
-        visitor.part(&self.0)?;
-        self.1.visit(visitor)
-    }
-}
-
 /// What `<Self>` and `<T>` put into a key: the type's name without module paths.
+#[derive(Clone, Copy)]
 pub struct TypeName(pub &'static str);
 
 impl Serialize for TypeName {

@@ -9,8 +9,8 @@ use foldhash::quality::{FoldHasher, RandomState};
 use serde::Serialize;
 use smallvec::SmallVec;
 
-use super::{PartVisitor, Parts};
-use crate::walk::{Atom, Group, Sink, Unserializable, Walked, name_hash, walk};
+use super::{BySerde, Part, PartVisitor, Parts};
+use crate::walk::{Atom, Group, Sink, Unwalkable, Walked, name_hash, walk};
 
 /// Longer text is packed as its cryptographic hash, so that a key's size has a bound.
 const LONGEST_TEXT: usize = 4_096;
@@ -20,7 +20,7 @@ type Bytes = SmallVec<[u8; 40]>;
 
 #[derive(Clone, PartialEq, Eq)]
 #[repr(C)]
-pub(crate) struct Packed {
+pub struct Packed {
     hash: u64,
     bytes: Bytes,
 }
@@ -52,7 +52,14 @@ impl<P: Parts> papaya::Equivalent<Packed> for Unpacked<'_, P> {
 }
 
 impl Packed {
-    pub fn heap_bytes(&self) -> usize {
+    /// The same in every process, unlike the hash.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let mut first = [0; 8];
+        blake3::Hasher::new().update(&self.bytes).finalize_xof().fill(&mut first);
+        u64::from_le_bytes(first)
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
         if self.bytes.spilled() { self.bytes.len() } else { 0 }
     }
 }
@@ -161,8 +168,32 @@ impl<O: Out> Packer<O> {
 
 impl<O: Out> PartVisitor for Packer<O> {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
-        walk(part, self)
+    fn part(&mut self, part: &impl Part) -> Walked {
+        walk(part.value(), self)?;
+        part.identify(self)
+    }
+}
+
+macro_rules! write_words {
+    ($($method:ident $type:ty),*) => {$(
+        #[cfg_attr(not(debug_assertions), inline(always))]
+        fn $method(&mut self, value: $type) {
+            self.put(18, [value as u64]);
+        }
+    )*};
+}
+
+/// Keeps all that a part's `Hash` writes, so that keys are compared by it and not by a hash.
+impl<O: Out> Hasher for Packer<O> {
+    write_words!(write_u8 u8, write_u16 u16, write_u32 u32, write_u64 u64, write_usize usize);
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn write(&mut self, bytes: &[u8]) {
+        self.put_bytes(17, bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        0
     }
 }
 
@@ -204,8 +235,9 @@ impl<O: Out> Sink for Packer<O> {
     }
 
     fn unordered(&mut self, group: Group, items: impl Iterator<Item: Serialize>) -> Walked {
-        let items: Option<Vec<Bytes>> = items.map(|item| pack(&(item, ()), Bytes::new())).collect();
-        let mut items = items.ok_or(Unserializable)?;
+        let items: Option<Vec<Bytes>> =
+            items.map(|item| pack(&(BySerde(&item), ()), Bytes::new())).collect();
+        let mut items = items.ok_or(Unwalkable::Refused)?;
         items.sort_unstable();
         self.open(group);
         items.iter().for_each(|item| self.put_bytes(16, item));
@@ -227,7 +259,8 @@ mod tests {
         let mut hashes = std::collections::HashSet::new();
         for list in lists {
             for (first, second) in (0..=list.len()).map(|at| list.split_at(at)) {
-                let hash = Unpacked::new(&seed, &(first, (second, ()))).unwrap().hash;
+                let hash =
+                    Unpacked::new(&seed, &(BySerde(first), (BySerde(second), ()))).unwrap().hash;
                 assert!(hashes.insert(hash), "{first:?}, {second:?}");
             }
         }
@@ -236,7 +269,7 @@ mod tests {
     #[test]
     fn neighbouring_ids_get_unrelated_places() {
         let seed = RandomState::default();
-        let hash = |id: u64| Unpacked::new(&seed, &(id, ())).unwrap().hash;
+        let hash = |id: u64| Unpacked::new(&seed, &(BySerde(&id), ())).unwrap().hash;
         for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
             let flips =
                 (0..2_000).filter(|id| (hash(*id) ^ hash(id ^ 1 << from)) >> to & 1 == 1).count();

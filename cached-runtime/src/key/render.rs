@@ -7,11 +7,11 @@ use percent_encoding::{percent_decode_str, percent_encode_byte};
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Key, PartVisitor, Parts};
+use super::{Key, KeyPart, Part, PartVisitor, Parts};
 use crate::walk::{Atom, Group, Sink, Walked, walk};
 
 /// A longer part is replaced by its hash.
-const LONGEST_PART: usize = 128;
+pub(super) const LONGEST_PART: usize = 128;
 
 /// Builds a key from a template's text and parts, in order.
 #[doc(hidden)]
@@ -37,9 +37,9 @@ impl KeyBuilder {
         self
     }
 
-    pub fn part(mut self, part: impl Serialize) -> Self {
+    pub fn part<T: KeyPart + ?Sized>(mut self, part: &T) -> Self {
         // No entry is ever stored under a part that fails, so the text that is left names none.
-        let _ = self.push_part(&part);
+        let _ = self.push_part(part);
         self
     }
 
@@ -75,11 +75,10 @@ impl KeyBuilder {
 
     fn push_escaped(&mut self, text: &str) {
         for c in text.chars() {
-            match c {
-                ':' | '%' | ',' | '{' | '}' | '\0'..=' ' | '\x7f' => {
-                    self.text.push_str(percent_encode_byte(c as u8));
-                }
-                _ => self.text.push(c),
+            if needs_escaping(c) {
+                self.text.push_str(percent_encode_byte(c as u8));
+            } else {
+                self.text.push(c);
             }
         }
     }
@@ -89,14 +88,18 @@ impl KeyBuilder {
     }
 }
 
+pub(super) fn needs_escaping(c: char) -> bool {
+    matches!(c, ':' | '%' | ',' | '{' | '}' | '\0'..=' ' | '\x7f')
+}
+
 struct Filler<'t> {
     builder: KeyBuilder,
     texts: std::slice::Iter<'t, &'t str>,
 }
 
 impl PartVisitor for Filler<'_> {
-    fn part<T: Serialize + ?Sized>(&mut self, part: &T) -> Walked {
-        self.builder.push_part(part)?;
+    fn part(&mut self, part: &impl Part) -> Walked {
+        self.builder.push_part(part.value())?;
         self.builder.note_kind(":");
         self.builder.text.extend(self.texts.next().copied());
         Ok(())

@@ -19,7 +19,7 @@ use super::sweep::Sweep;
 use super::{Answer, Flight, Hasher, Id, Index};
 use crate::clock::Deadline;
 use crate::entry::Value;
-use crate::family::Site;
+use crate::family::{Rules, Site};
 use crate::key::{Name, Packed};
 
 /// An estimate of what the index, this directory and mini-moka spend on one entry. The
@@ -80,12 +80,14 @@ impl Directory {
         self.log.position
     }
 
-    pub fn entry(&self, site: &Site, key: &Packed) -> Option<Answer> {
-        let (id, value) = self.index.table(site)?.get(key)?;
+    pub fn entry(&self, site: &Site, key: &Packed, rules: &Rules) -> Option<Answer> {
+        let (id, value) = self.index.table(site)?.get(key, rules)?;
         self.index.count(&id);
-        let dependencies =
-            self.holders.get(id)?.dependencies.iter().map(|name| (name.clone(), None));
-        Some(Answer { value, dependencies: dependencies.collect(), is_untracked: false })
+        let Holder { dependencies, stage: Stage::Entry(entry), .. } = self.holders.get(id)? else {
+            return None;
+        };
+        let dependencies = dependencies.iter().map(|name| (name.clone(), None)).collect();
+        Some(Answer { value, dependencies, fresh_until: entry.expires })
     }
 
     /// The flight to wait for. Flights in different lanes run side by side.

@@ -15,8 +15,14 @@ pub(crate) struct Answer {
     pub value: Value,
     /// What it was built from; with the marker's token, if the value was checked against one.
     pub dependencies: Vec<(Name, Option<Token>)>,
-    /// Set if there were too many to list, so that nothing built on it may be kept either.
-    pub is_untracked: bool,
+    /// Nothing that is built on it may be kept for longer.
+    pub fresh_until: Instant,
+}
+
+impl Answer {
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.dependencies.iter().map(|(name, _)| name)
+    }
 }
 
 #[derive(Clone)]

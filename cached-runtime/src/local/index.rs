@@ -3,7 +3,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
@@ -14,7 +14,7 @@ use super::Id;
 use super::holders::Holder;
 use super::table::{AnyTable, Table};
 use crate::entry::{Cacheable, Nothing};
-use crate::family::Site;
+use crate::family::{Rules, Site};
 use crate::key::Parts;
 use crate::stats::Counters;
 
@@ -56,6 +56,8 @@ pub(crate) struct Index {
     /// matters only while there are misses; so does the passing of time, for the hot keys.
     wanted: CachePadded<AtomicIsize>,
     samples: ArrayQueue<Id>,
+    /// Sends readers that are given a connection down the miss path, which checks each name.
+    has_uncommitted: AtomicBool,
 }
 
 impl Index {
@@ -65,6 +67,7 @@ impl Index {
             collector: Arc::default(),
             wanted: AtomicIsize::new(SAMPLES as isize).into(),
             samples: ArrayQueue::new(SAMPLES),
+            has_uncommitted: AtomicBool::new(false),
         }
     }
 
@@ -74,11 +77,15 @@ impl Index {
     pub fn hit<V: Cacheable>(
         &self,
         site: &Site,
+        rules: Option<&Rules>,
         parts: &impl Parts,
         nothing: &Cell<Option<Nothing>>,
     ) -> Option<V> {
+        if site.takes_connection && self.has_uncommitted.load(Ordering::Acquire) {
+            return None;
+        }
         let table: &dyn Any = self.table(site)?;
-        table.downcast_ref::<Table<V>>()?.hit(&site.key(parts)?, |id, value| {
+        table.downcast_ref::<Table<V>>()?.hit(&site.key(parts)?, rules, |id, value| {
             self.count(id);
             value.as_ref().inspect_err(|kind| nothing.set(Some(**kind))).ok().cloned()
         })
@@ -87,6 +94,10 @@ impl Index {
     #[inline(always)]
     pub fn table(&self, site: &Site) -> Option<&dyn AnyTable> {
         Some(&**self.shelf.place(site).get()?)
+    }
+
+    pub fn set_has_uncommitted(&self, has_any: bool) {
+        self.has_uncommitted.store(has_any, Ordering::Release);
     }
 
     pub fn ensure_table<V: Cacheable>(&self, site: &Site, counters: &Arc<Counters>) {

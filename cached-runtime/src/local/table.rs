@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::Id;
 use crate::clock::{Deadline, is_surely_ahead};
 use crate::entry::{Cacheable, Nothing, Value};
+use crate::family::Rules;
 use crate::key::Packed;
 use crate::stats::Counters;
 
@@ -22,7 +23,7 @@ pub(crate) trait AnyTable: Any + Send + Sync {
     /// A copy for `insert` to take apart, made while no lock is held.
     fn copy(&self, value: &Value) -> Value;
     /// Counts as a hit.
-    fn get(&self, key: &Packed) -> Option<(Id, Value)>;
+    fn get(&self, key: &Packed, rules: &Rules) -> Option<(Id, Value)>;
     /// Returns the id of the entry that it replaces.
     fn insert(
         &self,
@@ -47,6 +48,7 @@ struct Slot<V> {
     is_null: bool,
     value: Result<V, Nothing>,
     id: Id,
+    born: Instant,
     expires: Instant,
 }
 
@@ -54,6 +56,12 @@ impl<V> Slot<V> {
     #[inline(always)]
     fn is_live(&self) -> bool {
         is_surely_ahead(self.surely_ahead.load(Ordering::Acquire)) || self.is_just_live()
+    }
+
+    /// Where TTLs are expressions, the call that stored it may have had longer ones.
+    fn is_young_enough(&self, rules: &Rules) -> bool {
+        let max_age = rules.max_age_in_l1(self.is_null);
+        self.expires - self.born <= max_age || self.born.elapsed() < max_age
     }
 
     #[cold]
@@ -101,10 +109,14 @@ impl<V: Cacheable> Table<V> {
     pub fn hit<R>(
         &self,
         key: &(impl Equivalent<Packed> + Hash),
+        rules: Option<&Rules>,
         read: impl FnOnce(&Id, &Result<V, Nothing>) -> Option<R>,
     ) -> Option<R> {
         let guard = self.slots.guard();
         let slot = self.slots.get(key, &guard).filter(|slot| slot.is_live())?;
+        if rules.is_some_and(|rules| !slot.is_young_enough(rules)) {
+            return None;
+        }
         self.counters.fast_hits.count(guard.thread_id(), slot.is_null);
         read(&slot.id, &slot.value)
     }
@@ -119,8 +131,8 @@ impl<V: Cacheable> AnyTable for Table<V> {
         value.downcast_ref::<V>().map_or_else(|| value.clone(), |value| Arc::new(value.clone()))
     }
 
-    fn get(&self, key: &Packed) -> Option<(Id, Value)> {
-        self.hit(key, |&id, value| match value {
+    fn get(&self, key: &Packed, rules: &Rules) -> Option<(Id, Value)> {
+        self.hit(key, Some(rules), |&id, value| match value {
             Ok(value) => Some((id, Arc::new(value.clone()) as Value)),
             Err(nothing) => Some((id, Arc::new(*nothing) as Value)),
         })
@@ -134,13 +146,14 @@ impl<V: Cacheable> AnyTable for Table<V> {
         is_null: bool,
         deadline: Deadline,
     ) -> Option<Id> {
-        let (value, Deadline { surely_ahead, expires }) = (Nothing::unless(value)?, deadline);
+        let (value, Deadline { surely_ahead, born, expires }) = (Nothing::unless(value)?, deadline);
         let slot = Slot {
             is_dead: false.into(),
             is_null,
             surely_ahead: surely_ahead.into(),
             value,
             id,
+            born,
             expires,
         };
         self.slots.pin().insert(key, slot).map(|replaced| replaced.id)

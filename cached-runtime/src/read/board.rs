@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Read, Wanted};
 use crate::entry::Nothing;
 use crate::family::Site;
-use crate::local::{Directory, Flight, Outcome};
+use crate::local::{Answer, Directory, Flight, Outcome};
 
 /// How many loads of one key may run after each failure. After the last, all of them.
 const WAVES: [usize; 4] = [1, 1, 2, 16];
@@ -39,6 +39,9 @@ impl Read {
             self.counters().waits.add(follows.len() as u64);
             for (at, flight, ticket) in follows {
                 match Box::pin(flight.wait(called.unwrap_or_default())).await {
+                    Outcome::Answered(answer) if self.may_see_uncommitted(answer.names()) => {
+                        self.wanted[at].widen(ticket);
+                    }
                     Outcome::Answered(answer) => {
                         self.inherit(&answer);
                         self.wanted[at].value = Some(answer.value);
@@ -68,9 +71,14 @@ impl Read {
         for (at, wanted) in unanswered.filter(|_| trusts_memory) {
             let may_follow =
                 wanted.wave < WAVES.len() && (is_single || round < BATCH_ROUNDS + wanted.wave);
-            if let Some(answer) = directory.entry(self.site, &wanted.packed) {
-                wanted.value = Some(answer.value);
-                inherited.extend(answer.dependencies);
+            let entry = directory.entry(self.site, &wanted.packed, &self.rules);
+            let is_usable = |answer: &Answer| {
+                !(self.site.takes_connection
+                    && self.core.invalidator.may_be_uncommitted(answer.names()))
+            };
+            if let Some(answer) = entry.filter(is_usable) {
+                wanted.value = Some(answer.value.clone());
+                inherited.push(answer);
             } else if let Some(flight) =
                 directory.flight(self.site, &wanted.packed, wanted.lane, now).filter(|_| may_follow)
             {
@@ -83,9 +91,7 @@ impl Read {
             }
         }
         drop(directory);
-        if let Some(parent) = &self.parent {
-            parent.learn(&inherited);
-        }
+        inherited.iter().for_each(|answer| self.inherit(answer));
         follows
     }
 
@@ -105,6 +111,7 @@ impl Read {
         for wanted in self.wanted.iter_mut().filter(|wanted| filter.rules_out(&wanted.name)) {
             self.family.counters.null_hits.add(1);
             wanted.value = Some(Arc::new(Nothing::None));
+            self.outer.iter().for_each(|outer| outer.end_by(self.woke + self.rules.max_age(true)));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What all calls on one cache share.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -34,13 +35,14 @@ pub enum Mode {
 
 /// One function's state in one cache.
 pub(crate) struct FamilyState {
-    template: &'static str,
+    pub template: &'static str,
     pub counters: Arc<Counters>,
     pub limits: Option<Limits>,
     pub(super) absences: Absences,
     pub size_warning: Throttle,
     pub lossy_error: Once,
-    pub blind_warning: Once,
+    /// Set once a background reload has lacked its caller's context.
+    pub reloads_in_caller: AtomicBool,
 }
 
 pub(crate) struct Core {
@@ -107,7 +109,7 @@ impl Core {
             absences: Absences::default(),
             size_warning: Throttle::default(),
             lossy_error: Once::new(),
-            blind_warning: Once::new(),
+            reloads_in_caller: AtomicBool::new(false),
         };
         families.entry(address).or_insert(state.into()).clone()
     }

@@ -1,15 +1,19 @@
 //! The load that a task is running, which collects what its loader reads.
 
 use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::core::FamilyState;
-use super::{Core, Read, Wanted};
+use super::{Core, Purpose, Read, Wanted};
 use crate::entry::{MAX_DEPENDENCIES, Token};
+use crate::family::other_spellings;
 use crate::key::{Key, Name};
 use crate::local::{Detour, Flight};
 
@@ -23,9 +27,13 @@ tokio::task_local! {
 /// Declares that the value being loaded is built from `name`, so that invalidating that name
 /// drops it. Call it inside a cached function, for names that only the query reveals.
 ///
-/// It does nothing outside a load, or in a task that the loader has spawned.
+/// It does nothing outside a load. A task is inside its parent's load only if it comes from
+/// [`spawn`](crate::spawn) or [`inherit`](crate::inherit).
 pub fn depends_on(name: impl Into<Key>) {
-    let _ = LOAD.try_with(|frame| frame.learn(&[(name.into().0, None)]));
+    let Some(frame) = Frame::current() else { return };
+    let Key(name) = name.into();
+    let names = other_spellings(&name, false).into_iter().chain([name]);
+    frame.learn(&Vec::from_iter(names.map(|name| (name, None))));
 }
 
 /// How a load came by the data behind one name.
@@ -50,6 +58,12 @@ pub(crate) struct Frame {
     pub(super) marker_life: Duration,
     /// `None` once there are too many.
     learnt: Mutex<Option<BTreeMap<Name, Learnt>>>,
+    /// When the first of the cached answers ends that the loader has used.
+    pub(super) ends: Mutex<Option<Instant>>,
+    /// Whether the loader has seen rows that may not be committed, and are its caller's alone.
+    pub(super) is_private: AtomicBool,
+    pub(super) has_ended: AtomicBool,
+    is_reload: bool,
 }
 
 impl Frame {
@@ -65,6 +79,10 @@ impl Frame {
             may_fill_l2: has_token || read.parent.as_ref().is_some_and(|parent| parent.may_fill_l2),
             marker_life: read.marker_life(),
             learnt: Mutex::new(Some(BTreeMap::new())),
+            ends: Mutex::new(None),
+            is_private: AtomicBool::new(false),
+            has_ended: AtomicBool::new(false),
+            is_reload: read.purpose == Purpose::Reload,
         })
     }
 
@@ -74,17 +92,39 @@ impl Frame {
         LOAD.sync_scope(self, poll);
     }
 
-    pub fn is_active() -> bool {
-        LOAD.try_with(|_| ()).is_ok()
+    /// The loads that this task is inside, innermost first. A task can outlive one.
+    fn running() -> impl Iterator<Item = Arc<Self>> {
+        std::iter::successors(LOAD.try_get().ok(), |frame| frame.outer.clone())
+            .filter(|frame| !frame.has_ended.load(Ordering::Acquire))
     }
 
-    fn current() -> Option<Arc<Self>> {
-        LOAD.try_get().ok()
+    pub fn current() -> Option<Arc<Self>> {
+        Self::running().next()
     }
 
     pub(super) fn enclosing(core: &Arc<Core>) -> Option<Arc<Self>> {
-        std::iter::successors(Self::current(), |frame| frame.outer.clone())
-            .find(|frame| Arc::ptr_eq(&frame.core, core))
+        Self::running().find(|frame| Arc::ptr_eq(&frame.core, core))
+    }
+
+    /// Keeps this load's value for no longer than until `end`.
+    pub fn end_by(&self, end: Instant) {
+        let mut ends = self.ends.lock();
+        *ends = Some(ends.map_or(end, |earlier| earlier.min(end)));
+    }
+
+    /// If this is a background reload for which `has_context` is false, discards its value, and
+    /// leaves the function's later reloads to its callers.
+    pub fn check_reload_context(&self, has_context: impl FnOnce() -> bool) {
+        if self.is_reload && !catch_unwind(AssertUnwindSafe(has_context)).unwrap_or(false) {
+            self.end_by(Instant::now());
+            if !self.family.reloads_in_caller.swap(true, Ordering::Relaxed) {
+                tracing::warn!(
+                    template = self.family.template,
+                    "`with` or `cache` gives something else in a background task, so \
+                     `stale_while_revalidate` is off; pass the task-local as an argument"
+                );
+            }
+        }
     }
 
     fn and_parents(&self) -> impl Iterator<Item = &Self> {
@@ -109,14 +149,6 @@ impl Frame {
     pub(super) fn learn(&self, names: &[(Name, Option<Token>)]) {
         if !names.is_empty() {
             self.and_parents().for_each(|frame| frame.learn_alone(names));
-        }
-    }
-
-    /// Keeps this load, and those round it, from being stored.
-    pub(super) fn lose_track(&self) {
-        for frame in self.and_parents() {
-            *frame.learnt.lock() = None;
-            frame.flights.iter().for_each(|flight| self.core.local.lock().outdate(flight));
         }
     }
 

@@ -4,6 +4,7 @@
 //! delete also voids every load under way, with no assumption about time. The lease beside the
 //! token only says who should load; taking it over or releasing it keeps the token.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -29,7 +30,8 @@ impl Read {
     pub(super) async fn consult_l2(&mut self) -> Result<(), Unavailable> {
         self.avoid_unconfirmed().await?;
         let is_reload = self.purpose == Purpose::Reload;
-        let grace = if is_reload { Duration::ZERO } else { self.rules.stale_while_revalidate };
+        let serves_stale = !is_reload && !self.family.reloads_in_caller.load(Ordering::Relaxed);
+        let grace = if serves_stale { self.rules.stale_while_revalidate } else { Duration::ZERO };
         let give_up = self.woke + self.rules.max_wait;
         let mut skips_read =
             !is_reload && self.wanted.len() == 1 && self.family.absences.are_the_rule();

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 
 use super::{Purpose, Read, Wanted};
 use crate::entry::{Body, MAGIC, Nothing};
-use crate::family::FOREVER;
 use crate::local::{Answer, Outcome};
 use crate::store::{Op, Reply, Unavailable};
 
@@ -63,9 +62,14 @@ impl Read {
             return None;
         };
         self.wanted[at].likely = body.dependencies.iter().map(|(name, _)| name.clone()).collect();
-        let fresh_for = Duration::from_millis(body.fresh_until.saturating_sub(now)).min(FOREVER);
-        let in_grace =
-            !body.is_null && Duration::from_millis(now.saturating_sub(body.fresh_until)) < grace;
+        let fresh_until = body.fresh_until_within(self.rules.max_age(body.is_null), now)?;
+        let fresh_for = Duration::from_millis(fresh_until.saturating_sub(now));
+        let in_grace = !body.is_null
+            && Duration::from_millis(now.saturating_sub(fresh_until)) < grace
+            && body.stale_limit.is_none_or(|limit| now.saturating_sub(body.fresh_until) < limit);
+        if self.may_see_uncommitted(body.dependencies.iter().map(|(name, _)| name)) {
+            return None;
+        }
         (in_grace || !fresh_for.is_zero()).then_some(Candidate { at, body, fresh_for })
     }
 
@@ -90,9 +94,13 @@ impl Read {
             }
         }
         let dependencies = body.dependencies.into_iter().map(|(name, token)| (name, Some(token)));
-        let answer = Answer { value, dependencies: dependencies.collect(), is_untracked: false };
+        let answer = Answer {
+            value,
+            dependencies: dependencies.collect(),
+            fresh_until: read_at + fresh_for,
+        };
         self.inherit(&answer);
-        self.answer(at, answer, body.is_null, bytes, read_at + fresh_for);
+        self.answer(at, answer, body.is_null, bytes);
     }
 
     /// After a failed load, looks for a stale value. What an earlier read showed may have been

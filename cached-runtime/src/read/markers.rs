@@ -70,7 +70,7 @@ impl Read {
     pub(super) async fn inform(&mut self, parent: &Frame) {
         if self.wanted.iter().any(|wanted| parent.is_loading(&wanted.name)) {
             // A loader that asks for its own key would wait for itself.
-            self.purpose = Purpose::Bypass;
+            (self.purpose, self.outer) = (Purpose::Bypass, None);
         }
         let names =
             self.wanted.iter().flat_map(|wanted| wanted.declared.iter().chain([&wanted.name]));

@@ -24,6 +24,7 @@ mod reload;
 mod wanted;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 use tokio::sync::OwnedSemaphorePermit;
@@ -41,6 +42,7 @@ use self::core::FamilyState;
 use crate::clock::Deadline;
 use crate::entry::{Cacheable, Value, ValueType};
 use crate::family::{Rules, Site};
+use crate::key::Name;
 use crate::local::{Answer, Flight, Keep, Outcome};
 use crate::stats::Counters;
 use crate::store::{Line, Ops, Reply, Unavailable};
@@ -71,6 +73,8 @@ pub(crate) struct Read {
     pub span: Span,
     /// The load on the same cache whose loader made this call.
     parent: Option<Arc<Frame>>,
+    /// The same on any cache. Its value may live no longer than this call's answers.
+    outer: Option<Arc<Frame>>,
     /// Gone after the first failure, so that L2 costs a call one timeout at most.
     line: Option<Arc<Line>>,
     /// Stands for "now", which is dear to read. Every wait must end with [`Self::wake`].
@@ -98,6 +102,7 @@ impl Read {
         Box::new(Self {
             family: core.family(site.family, rules),
             parent: Frame::enclosing(core),
+            outer: Frame::current(),
             core: core.clone(),
             site,
             rules: rules.bounded(),
@@ -131,11 +136,18 @@ impl Read {
     pub async fn acquire(&mut self) {
         let may_use_l2 = matches!(self.core.mode(), Mode::Both | Mode::L2Only);
         self.line = self.core.invalidator.link.line().filter(|_| may_use_l2);
+        let names = self.wanted.iter().flat_map(|w| w.declared.iter().chain([&w.name]));
+        if self.may_see_uncommitted(names) {
+            self.purpose =
+                if self.purpose == Purpose::Bypass { self.purpose } else { Purpose::LimitOnly };
+            self.keep_outer_private();
+        }
         if let Some(parent) = self.parent.clone() {
             Box::pin(self.inform(&parent)).await;
         }
-        if self.purpose == Purpose::Answer {
-            self.board().await;
+        match self.purpose {
+            Purpose::Answer => self.board().await,
+            _ => self.keep_outer_out(),
         }
         if self.leads().next().is_some() && !self.rules.l2_ttl.is_zero() && self.line.is_some() {
             // Without L2 the load simply goes ahead.
@@ -153,12 +165,24 @@ impl Read {
         !self.is_shed() && self.wanted.iter().any(|wanted| wanted.value.is_none())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &Name> + Clone {
+        self.wanted.iter().map(|wanted| &wanted.name)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.ending, Outcome::Failed)
+    }
+
     /// Each key's value, if it has one. Only the keys that have none stay wanted.
     pub fn take_answers(&mut self) -> Vec<Option<Value>> {
         let mut answers = Vec::with_capacity(self.wanted.len());
         self.wanted.retain(|wanted| {
             if let Some(lease) = wanted.lease.filter(|_| wanted.value.is_some()) {
                 self.core.leases.release(lease, &self.core.invalidator.link);
+            }
+            if let Some(flight) = wanted.flight.take_if(|_| wanted.value.is_some()) {
+                self.core.local.lock().land(&flight, None);
+                flight.finish(|| Outcome::Failed);
             }
             answers.push(wanted.value.take());
             answers.last().is_some_and(Option::is_none)
@@ -195,6 +219,21 @@ impl Read {
     fn shed(&mut self) {
         self.counters().shed.add(1);
         self.ending = Outcome::Shed;
+        self.keep_outer_out();
+    }
+
+    /// For an answer that is not stored: what is built on it is not stored either.
+    fn keep_outer_out(&self) {
+        self.outer.iter().for_each(|outer| outer.end_by(self.woke));
+    }
+
+    fn keep_outer_private(&self) {
+        self.outer.iter().for_each(|outer| outer.is_private.store(true, Ordering::Release));
+    }
+
+    /// Whether the loader could be inside a transaction that has written one of `names`.
+    fn may_see_uncommitted<'a>(&self, names: impl IntoIterator<Item = &'a Name>) -> bool {
+        self.site.takes_connection && self.core.invalidator.may_be_uncommitted(names)
     }
 
     /// Notes that the loader has returned an error.
@@ -202,12 +241,14 @@ impl Read {
         if self.end_load().is_some() {
             self.counters().load_errors.add(1);
             self.ending = Outcome::Failed;
+            self.keep_outer_out();
         }
     }
 
     /// Returns when the load began, if one was running.
     fn end_load(&mut self) -> Option<Instant> {
         self.slot = None;
+        self.frame.iter().for_each(|frame| frame.has_ended.store(true, Ordering::Release));
         let since = self.loading_since.take()?;
         let took = self.wake() - since;
         self.counters().load_latency.record(took);
@@ -249,10 +290,11 @@ impl Read {
         replies.ok_or(Unavailable)
     }
 
-    /// Gives a key its value, and ends its flight. L1 may keep the value until `limit` at most.
-    fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize, limit: Instant) {
+    /// Gives a key its value, and ends its flight.
+    fn answer(&mut self, at: usize, answer: Answer, is_null: bool, bytes: usize) {
+        self.outer.iter().for_each(|outer| outer.end_by(answer.fresh_until));
         if let Some(flight) = self.wanted[at].flight.take() {
-            let keep = self.copy_for_l1(&answer.value, is_null, bytes, limit);
+            let keep = self.copy_for_l1(&answer.value, is_null, bytes, answer.fresh_until);
             self.core.local.lock().land(&flight, keep);
             flight.finish(|| Outcome::Answered(answer.clone()));
         }
@@ -276,11 +318,8 @@ impl Read {
 
     /// Takes an answer that this call did not load. An enclosing load inherits its dependencies.
     fn inherit(&self, answer: &Answer) {
-        match &self.parent {
-            Some(parent) if answer.is_untracked => parent.lose_track(),
-            Some(parent) => parent.learn(&answer.dependencies),
-            None => {}
-        }
+        self.parent.iter().for_each(|parent| parent.learn(&answer.dependencies));
+        self.outer.iter().for_each(|outer| outer.end_by(answer.fresh_until));
     }
 }
 
@@ -289,6 +328,7 @@ impl Drop for Read {
         if std::thread::panicking() {
             self.fail();
         }
+        self.frame.iter().for_each(|frame| frame.has_ended.store(true, Ordering::Release));
         self.release_leases();
         for flight in self.leads() {
             self.core.local.lock().land(flight, None);

@@ -24,7 +24,7 @@ impl Read {
         wanted.lead(&mut directory, self.site, self.deadline_before_load(now));
         drop(directory);
         self.wanted.push(wanted);
-        (self.purpose, self.parent, self.woke) = (Purpose::Reload, None, now);
+        (self.purpose, self.parent, self.outer, self.woke) = (Purpose::Reload, None, None, now);
         Some((self, turn))
     }
 

@@ -1,22 +1,26 @@
 //! A call with `each`: one entry for each id, and one run of the loader for those still missing.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::future::poll_fn;
 use std::hash::Hash;
 use std::ops::Index;
 use std::pin::pin;
 use std::task::Poll;
 
+use percent_encoding::percent_decode_str;
 use tracing::Instrument;
+use unicode_normalization::UnicodeNormalization;
+use unicode_normalization::char::is_combining_mark;
 
 use super::load::run_loader;
 use super::probe::{Probe, Returns};
 use super::{Call, Fallible, Outcome, Shape, Sheddable, hit};
 use crate::cache::Cache;
 use crate::entry::{Cacheable, Nothing};
-use crate::family::Site;
-use crate::key::Parts;
-use crate::read::Read;
+use crate::family::{Expiry, Rules, Site};
+use crate::key::{Name, Packed, Parts};
+use crate::read::{Loaded, Read};
 
 /// What a batch function returns: a map. A list of pairs could hold two values for one id.
 #[diagnostic::on_unimplemented(
@@ -46,6 +50,18 @@ pub struct Batch<R, M, K, V> {
     /// The places that have no answer yet, in the order of the read's keys.
     missing: Vec<usize>,
     read: Option<Box<Read>>,
+    /// For a key whose part `with` computes from the id.
+    by_key: Option<ByKey<K>>,
+    /// Further ids that have the key of the one in this place.
+    aliases: Vec<(K, usize)>,
+    /// Rows under ids that nobody asked for.
+    unmatched: Vec<(K, V)>,
+}
+
+struct ByKey<K> {
+    site: &'static Site,
+    key_of: fn(&Site, &K) -> Option<Packed>,
+    places: HashMap<Packed, usize, foldhash::fast::RandomState>,
 }
 
 impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
@@ -63,7 +79,14 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
             values: Vec::new(),
             missing: Vec::new(),
             read: None,
+            by_key: None,
+            aliases: Vec::new(),
+            unmatched: Vec::new(),
         }
+    }
+
+    pub fn match_by(&mut self, site: &'static Site, key_of: fn(&Site, &K) -> Option<Packed>) {
+        self.by_key = Some(ByKey { site, key_of, places: HashMap::default() });
     }
 
     pub fn sheds(&mut self)
@@ -79,14 +102,20 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
         id: &K,
         cache: Option<&Cache>,
         site: &Site,
+        rules: Option<&Rules>,
         parts: &impl Parts,
         when: bool,
     ) -> bool {
         let place = self.values.len();
-        if *self.places.entry(id.clone()).or_insert(place) != place {
+        let Entry::Vacant(vacant) = self.places.entry(id.clone()) else { return false };
+        let first = self.by_key.as_mut().and_then(|ByKey { site, key_of, places }| {
+            Some(*places.entry(key_of(site, id)?).or_insert(place))
+        });
+        if *vacant.insert(first.unwrap_or(place)) != place {
+            self.aliases.extend(first.map(|first| (id.clone(), first)));
             return false;
         }
-        let found = when.then(|| hit(cache, site, parts, self.element)).flatten();
+        let found = when.then(|| hit(cache, site, rules, parts, self.element)).flatten();
         let has_missed = found.is_none();
         self.missing.extend(has_missed.then_some(place));
         self.values.push((id.clone(), found.flatten()));
@@ -94,8 +123,8 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
     }
 
     /// Gives the function's result if the loader need not run.
-    pub async fn acquire(&mut self, call: Option<Call>) -> Option<R> {
-        self.read = call.and_then(|call| call.read);
+    pub async fn acquire(&mut self, call: Option<Box<Call>>) -> Option<R> {
+        self.read = call.and_then(|call| call.begin());
         if let Some(read) = &mut self.read {
             read.returns::<V>(true);
             let span = read.span.clone();
@@ -128,8 +157,16 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
             }
         }
         if let Some(read) = &mut self.read {
-            let loaded =
-                self.missing.iter().map(|place| self.element.loaded(self.values[*place].1.take()));
+            let values: Vec<_> =
+                self.missing.iter().map(|place| self.values[*place].1.take()).collect();
+            let doubtful = doubtful_absences(read.names(), &values, !self.unmatched.is_empty());
+            let loaded = values.into_iter().zip(doubtful).map(|(value, is_doubtful)| {
+                let loaded = self.element.loaded(value);
+                Loaded {
+                    expiry: if is_doubtful { Expiry::DontStore } else { loaded.expiry },
+                    ..loaded
+                }
+            });
             let (loaded, span) = (loaded.collect(), read.span.clone());
             read.fill(loaded).instrument(span).await;
         }
@@ -148,17 +185,59 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
         });
     }
 
-    /// Rows that nobody asked for are dropped, as they would be absent from a hit.
+    /// A row that nobody asked for is dropped, as it would be absent from a hit. But if an id
+    /// has no row, this may be its row under the database's own spelling.
     fn take(&mut self, rows: M) {
+        let mut by_key = Vec::new();
         for (id, value) in (self.spread)(rows) {
-            if let Some(place) = self.places.get(&id) {
-                self.values[*place].1 = Some(value);
+            match self.places.get(&id) {
+                Some(place) => self.values[*place].1 = Some(value),
+                None => by_key.push((id, value)),
             }
+        }
+        for (id, value) in by_key {
+            match self.by_key.as_ref().and_then(|by| by.places.get(&(by.key_of)(by.site, &id)?)) {
+                Some(place) => _ = self.values[*place].1.get_or_insert(value),
+                None => self.unmatched.push((id, value)),
+            }
+        }
+        if self.missing.iter().all(|place| self.values[*place].1.is_some()) {
+            self.unmatched.clear();
         }
     }
 
     fn result(&mut self) -> R {
-        let mut found = self.values.drain(..).filter_map(|(id, value)| Some((id, value?)));
-        (self.outcome.wrap)((self.collect)(&mut found))
+        let alias = |(id, place): (K, usize)| Some((id, self.values[place].1.clone()?));
+        let aliases: Vec<(K, V)> = self.aliases.drain(..).filter_map(alias).collect();
+        let found = self.values.drain(..).filter_map(|(id, value)| Some((id, value?)));
+        (self.outcome.wrap)((self.collect)(
+            &mut found.chain(aliases).chain(self.unmatched.drain(..)),
+        ))
     }
+}
+
+/// For each key that was loaded, whether it lacks a row only because the database may have
+/// spelled its id differently. A database can ignore case, accents and trailing spaces, and
+/// gives one row for two such ids.
+fn doubtful_absences<'a, V>(
+    keys: impl Iterator<Item = &'a Name> + Clone,
+    values: &[Option<V>],
+    has_unmatched_rows: bool,
+) -> Vec<bool> {
+    if values.iter().all(Option::is_some) {
+        return vec![false; values.len()];
+    }
+    let fold = |key: &Name| -> String {
+        let text = percent_decode_str(key).decode_utf8_lossy();
+        text.nfd()
+            .filter(|c| !c.is_whitespace() && !is_combining_mark(*c))
+            .flat_map(char::to_lowercase)
+            .collect()
+    };
+    let pairs = keys.zip(values);
+    let found: HashSet<String> =
+        pairs.clone().filter(|(_, value)| value.is_some()).map(|(key, _)| fold(key)).collect();
+    pairs
+        .map(|(key, value)| value.is_none() && (has_unmatched_rows || found.contains(&fold(key))))
+        .collect()
 }

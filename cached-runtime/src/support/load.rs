@@ -86,7 +86,7 @@ pub struct Load<F, R, V, A> {
 impl<F, R, V, A> Unpin for Load<F, R, V, A> {}
 
 impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
-    pub fn new(call: Call, shape: Shape<R, V>, absence: A, loader: F) -> Self {
+    pub fn new(call: Box<Call>, shape: Shape<R, V>, absence: A, loader: F) -> Self {
         Self { shell: Shell::new(call, shape, absence), loader: Box::pin(loader) }
     }
 
@@ -94,7 +94,9 @@ impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Load<F, R, V, A> {
     pub async fn or_stale(&mut self) -> R {
         let result = (&mut *self).await;
         let Stage::Done(Some(read)) = &mut self.shell.stage else { return result };
-        read.fall_back().await;
+        if read.has_failed() {
+            read.fall_back().await;
+        }
         let stale = read.wanted[0].value.take().and_then(Nothing::unless);
         stale.and_then(|value| self.shell.shape.answer(value, || None)).unwrap_or(result)
     }
@@ -132,8 +134,8 @@ impl<F: Future<Output = R>, R, V: Cacheable, A: Absence<R>> Future for Load<F, R
 }
 
 impl<R, V: Cacheable, A: Absence<R>> Shell<R, V, A> {
-    fn new(call: Call, shape: Shape<R, V>, absence: A) -> Self {
-        let stage = call.read.map_or(Stage::Loading(None), |mut read| {
+    fn new(call: Box<Call>, shape: Shape<R, V>, absence: A) -> Self {
+        let stage = call.begin().map_or(Stage::Loading(None), |mut read| {
             read.returns::<V>(A::EXISTS || shape.none.is_some());
             acquiring(read)
         });

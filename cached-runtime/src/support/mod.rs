@@ -13,19 +13,15 @@ pub use inventory::submit;
 pub use crate::__if_json as if_json;
 
 pub use crate::entry::{Cacheable, Codec, Storable, ValueType};
-pub use crate::family::{Evicts, Family, Registered, Rules, Site};
-pub use crate::key::{KeyBuilder, KeyPart, TypeName};
+pub use crate::family::{Evicts, Family, Named, Recipe, Registered, Rules, Site, Template};
+pub use crate::key::{KeyBuilder, Part, TypeName};
 pub use batch::Batch;
-pub use call::{Call, hit, hit_or};
-pub use evict::Evict;
+pub use call::{Call, Context, hit, hit_or};
+pub use evict::{Evict, Writer, has_connection};
 pub use load::{Load, Missing};
 pub use shape::{Fallible, Outcome, Shape, Sheddable};
 
-/// Has the compiler report a missing trait at the placeholder's argument, and only there.
-#[inline]
-pub fn part<T: KeyPart + ?Sized>(part: &T) -> impl serde::Serialize {
-    part
-}
+pub fn require_single_source<T: crate::SingleSource + ?Sized>() {}
 
 /// A background reload under `stale_while_revalidate` works on copies of the arguments. The
 /// compiler shows this name when one cannot be copied.

@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use super::probe::{Probe, Returns};
 use super::{Call, Load, hit};
 use crate::cache::Cache;
-use crate::entry::{Cacheable, Storable, summarize};
+use crate::entry::{Cacheable, Codec, Limits, Storable, ValueType, summarize};
 use crate::family::{Expiry, Family, Rules, Site};
-use crate::key::Key;
+use crate::key::{BySerde, Key};
 
 /// The options of [`Cache::get_or_load`], for values of type `T`. They mean what the options of
 /// [`two_level_cached`](crate::two_level_cached) mean, and a TTL of zero is off.
@@ -88,7 +88,8 @@ fn site<T: 'static>(name: &'static str, version: u32) -> &'static Site {
         Box::leak(Box::new(Family {
             template: name,
             pattern: name,
-            dependencies: &[],
+            names: &[],
+            source_hash: 0,
             function: "get_or_load",
             file: file!(),
             line: line!(),
@@ -99,12 +100,15 @@ fn site<T: 'static>(name: &'static str, version: u32) -> &'static Site {
             sites: OnceLock::new(),
         }))
     });
-    family.site(type_name::<T>())
+    family.site(type_name::<T>(), || false)
 }
 
 /// A generic function cannot ask the compiler what `T` is, but serde shows it.
 fn serializes_as<T: Storable>(value: &T, model: &impl serde::Serialize) -> bool {
-    summarize(value).map(|summary| summary.digest) == summarize(model).map(|summary| summary.digest)
+    // Anything longer is not one of the models.
+    let limits = Limits { depth: 4, work: 4 };
+    summarize(value, limits).map(|summary| summary.digest)
+        == summarize(model, limits).map(|summary| summary.digest)
 }
 
 fn is_none<T: Storable>(value: &T) -> bool {
@@ -134,15 +138,19 @@ impl Cache {
         F: Future<Output = Result<T, E>>,
     {
         let (key, mut shape) = (key.into(), Returns::__shape(&&Probe::<Result<T, E>>::NEW));
-        if let Some(found) = hit(Some(self), policy.site, &(key.as_str(), ()), shape) {
+        if let Some(found) =
+            hit(Some(self), policy.site, Some(&policy.rules), &(BySerde(key.as_str()), ()), shape)
+        {
             return found;
         }
         shape.expiry = policy.expiry;
         shape.is_empty =
             Some(if policy.rules.null_ttl.is_zero() { is_none } else { is_none_or_empty });
-        let value_type = shape.value().automatic().with_debug::<T>();
-        let mut call = Call::new(Some(self), policy.site, &policy.rules, value_type, true, "");
-        call.want_rendered(key);
+        let value_type =
+            ValueType::of::<T>().with_codec::<T>(Codec::automatic::<T>()).with_debug::<T>();
+        let mut call =
+            Call::new(Some(self), policy.site, Some(&policy.rules), value_type, true, "");
+        call.add_rendered(key);
         Load::new(call, shape, (), async move { loader().await }).await
     }
 }

@@ -4,6 +4,7 @@
 //! time, so the impl with the most of them that applies is chosen.
 
 use std::fmt::Debug;
+use std::hash::Hash;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
@@ -11,16 +12,25 @@ use serde::Serialize;
 
 use super::{Outcome, Shape};
 use crate::entry::{Storable, ValueType};
+use crate::key::{ByDebug, ByHash, BySerde, KeyPart, Transparent};
 
 /// Brings the methods into scope, and no name that could hide one of the user's.
 pub mod traits {
+    pub use super::{
+        Debugged as _, Hashable as _, Indistinct as _, Plain as _, Unserializable as _,
+    };
     pub use super::{Ends as _, MayBeEmpty as _, MayCompare as _, MaySerialize as _, Returns as _};
 }
 
-pub struct Probe<T>(PhantomData<fn() -> T>);
+pub struct Probe<T: ?Sized>(PhantomData<fn(&T)>);
 
-impl<T> Probe<T> {
+impl<T: ?Sized> Probe<T> {
     pub const NEW: Self = Self(PhantomData);
+
+    #[inline(always)]
+    pub fn of(_: &T) -> Self {
+        Self::NEW
+    }
 }
 
 impl<T> Clone for Probe<T> {
@@ -91,32 +101,93 @@ impl<T> Ends<T, T> for Probe<T> {
     }
 }
 
-/// Defines a probe that adds to a `ValueType` the parts of the first row whose bounds hold.
-macro_rules! optional_traits {
-    ($probe:ident :: $method:ident { $($receiver:ty, ($($bounds:tt)*) => $($add:ident),*;)* }) => {
-        pub trait $probe {
-            fn $method(&self, so_far: ValueType) -> ValueType {
-                so_far
+/// Defines, for each row, the way to a `Part` for types with its bounds.
+macro_rules! parts {
+    ($($probe:ident for $receiver:ty, ($($bounds:tt)*) => $part:ident;)*) => {$(
+        pub trait $probe<T: ?Sized> {
+            #[inline(always)]
+            fn __part<'a>(&self, value: &'a T) -> $part<'a, T> {
+                $part(value)
             }
         }
 
-        $(impl<V: $($bounds)* + 'static> $probe for $receiver {
-            fn $method(&self, so_far: ValueType) -> ValueType {
-                so_far$(.$add::<V>())*
-            }
-        })*
-
-        impl<V> $probe for Probe<V> {}
-    };
+        impl<T: Serialize + $($bounds)* + ?Sized> $probe<T> for $receiver {}
+    )*};
 }
 
-optional_traits!(MaySerialize::__serialize { &Probe<V>, (Serialize) => with_serialize; });
-optional_traits!(MayCompare::__compare {
-    &&&&Probe<V>, (PartialEq + Debug) => with_eq, with_debug;
-    &&&Probe<V>, (PartialEq) => with_eq;
-    &&Probe<V>, (Debug) => with_debug;
-    &Probe<V>, (Storable) => with_size_check;
-});
+parts! {
+    Plain for &&&&Probe<T>, (Transparent) => BySerde;
+    Hashable for &&&Probe<T>, (Hash) => ByHash;
+    Debugged for &&Probe<T>, (Debug) => ByDebug;
+}
+
+/// Defines the rows that only report a missing trait. Their part is valid, so that no second
+/// error follows.
+macro_rules! unusable_parts {
+    ($($probe:ident for $receiver:ty, ($($bounds:tt)*) => $missing:ident;)*) => {$(
+        pub trait $probe<T: ?Sized> {
+            fn __part(&self, _: &T) -> BySerde<'static, ()> where T: $missing {
+                BySerde(&())
+            }
+        }
+
+        impl<T: ?Sized + $($bounds)*> $probe<T> for $receiver {}
+    )*};
+}
+
+unusable_parts! {
+    Indistinct for &Probe<T>, (Serialize) => Transparent;
+    Unserializable for Probe<T>, () => KeyPart;
+}
+
+pub trait MaySerialize {
+    fn __serialize(&self, so_far: ValueType) -> ValueType {
+        so_far
+    }
+}
+
+impl<V: Serialize + 'static> MaySerialize for &Probe<V> {
+    fn __serialize(&self, so_far: ValueType) -> ValueType {
+        so_far.with_serialize::<V>()
+    }
+}
+
+impl<V> MaySerialize for Probe<V> {}
+
+pub trait MayCompare {
+    type Verdict;
+    fn __compare(&self) -> (ValueType, Self::Verdict);
+}
+
+macro_rules! comparisons {
+    ($($receiver:ty, ($($bounds:tt)*) => $verdict:ident $(, $add:ident)*;)*) => {$(
+        impl<V: $($bounds)*> MayCompare for $receiver {
+            type Verdict = $verdict;
+            fn __compare(&self) -> (ValueType, $verdict) {
+                (ValueType::of::<V>()$(.$add::<V>())*, $verdict)
+            }
+        }
+    )*};
+}
+
+comparisons! {
+    &&&&Probe<V>, (PartialEq + Debug + 'static) => Yes, with_eq, with_debug;
+    &&&Probe<V>, (PartialEq + 'static) => Yes, with_eq;
+    &&Probe<V>, (Debug + 'static) => Yes, with_debug;
+    &Probe<V>, (Storable) => No;
+    // It is not `Storable` either, and that one error is enough.
+    Probe<V>, () => Yes;
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{V}` cannot be stored in Redis, because it is neither `PartialEq` nor `Debug`",
+    label = "the cache must check that this value comes back unchanged",
+    note = "derive `PartialEq` or `Debug` for it, and in a generic function name it as a bound"
+)]
+pub trait Comparable<V> {}
+
+#[diagnostic::do_not_recommend]
+impl<V> Comparable<V> for Yes {}
 
 type IsEmpty<V> = Option<fn(&V) -> bool>;
 

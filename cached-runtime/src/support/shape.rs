@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::probe::Probe;
+use super::probe::{Comparable, Probe};
 use crate::entry::{Cacheable, Codec, Nothing, Storable, ValueType};
 use crate::family::Expiry;
 use crate::protect::Overloaded;
@@ -65,24 +65,21 @@ impl<R, V> Shape<R, V> {
     }
 }
 
+/// Each takes what `MayCompare` has found.
 impl<V> Probe<V> {
-    pub fn in_memory(self) -> ValueType {
-        ValueType::of::<V>()
-    }
-
-    pub fn automatic(self) -> ValueType
+    pub fn automatic<C: Comparable<V>>(self, (value_type, _): (ValueType, C)) -> ValueType
     where
         V: Storable,
     {
-        self.in_memory().with_codec(Codec::automatic::<V>()).with_serialize::<V>()
+        value_type.with_codec::<V>(Codec::automatic::<V>())
     }
 
     #[cfg(feature = "json")]
-    pub fn json(self) -> ValueType
+    pub fn json<C: Comparable<V>>(self, (value_type, _): (ValueType, C)) -> ValueType
     where
         V: Storable,
     {
-        self.in_memory().with_codec(Codec::json::<V>()).with_serialize::<V>()
+        value_type.with_codec::<V>(Codec::json::<V>())
     }
 }
 

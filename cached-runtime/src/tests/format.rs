@@ -109,8 +109,7 @@ async fn an_entry_of_a_later_format_is_a_miss_whose_lease_counts() {
 
 fn value_type() -> ValueType {
     ValueType::of::<Product>()
-        .with_codec(Codec::automatic::<Product>())
-        .with_serialize::<Product>()
+        .with_codec::<Product>(Codec::automatic::<Product>())
         .with_eq::<Product>()
 }
 
@@ -136,13 +135,13 @@ proptest! {
         noise: Vec<u8>,
     ) {
         let (value, value_type) = (product(&"kettle".repeat(if is_large { 1_000 } else { 1 })), value_type());
-        let payload = value_type.encode(&value, value_type.summary(&value)).unwrap();
+        let payload = value_type.encode(&value, value_type.examine(&value, 0).unwrap()).unwrap();
         // Past the checksum, as when another release's type is read: it must not panic either.
         for format in 2..5 {
             value_type.decode(&Payload { format, bytes: damage(&payload.bytes, &edits, cut), ..payload });
             value_type.decode(&Payload { format, bytes: noise.clone().into(), ..payload });
         }
-        let body = Body { fresh_until: 1, is_null: false, dependencies: vec![("a".into(), Token::new())], payload };
+        let body = Body { fresh_until: 1, lifetime: Some(1), stale_limit: None, is_null: false, dependencies: vec![("a".into(), Token::new())], payload };
         let entry = body.write(Token::new(), 7);
         for bytes in [damage(&entry, &edits, cut), [&entry[..33], &noise].concat().into(), noise.clone().into()] {
             Body::read(&bytes, None);

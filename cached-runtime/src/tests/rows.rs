@@ -48,6 +48,8 @@ impl Kind {
 
 type Found = Result<Versions, ()>;
 
+impl crate::SingleSource for Rows {}
+
 impl Rows {
     pub fn new(latency: Latency) -> Arc<Self> {
         Arc::new(Self { versions: Mutex::default(), latency })

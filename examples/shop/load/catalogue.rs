@@ -15,6 +15,8 @@ use crate::service::error::ApiError;
 #[derive(Clone)]
 pub struct Catalogue(pub Arc<Database>);
 
+impl cached_runtime::SingleSource for Catalogue {}
+
 impl Catalogue {
     #[two_level_cached(key = "load:product:<id>", l1_ttl = "5m", l2_ttl = "30m", null_ttl = "60s")]
     pub async fn product(&self, id: i64) -> sqlx::Result<Option<Arc<Product>>> {
