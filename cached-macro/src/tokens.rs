@@ -16,7 +16,7 @@ pub fn duration_tokens(duration: Duration) -> TokenStream {
 
 /// The module that expansions call into.
 pub fn support_path(runtime: Option<&Path>) -> TokenStream {
-    runtime.map_or(quote!(::cached_runtime::support), |runtime| quote!(#runtime::support))
+    runtime.map_or(quote!(::cached_runtime::__private), |runtime| quote!(#runtime::__private))
 }
 
 /// Moves `tokens` to `span` for error messages, and leaves their hygiene alone.

@@ -1,5 +1,6 @@
 //! Deadlines that are cheap to check and still follow tokio's paused clock.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -8,31 +9,27 @@ use tokio::time::Instant;
 /// More than the coarse clock lags on any supported system (Windows: 16 ms).
 const COARSE_LAG: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline {
-    /// Until the coarse clock shows this, the deadline is surely ahead.
-    pub surely_ahead: u64,
-    pub born: Instant,
-    pub expires: Instant,
+/// `instant` as a number, which takes half the room and can be atomic.
+pub(crate) fn nanos(instant: Instant) -> i64 {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(|| std::time::Instant::now().into());
+    (instant - *ORIGIN).as_nanos() as i64 - (*ORIGIN - instant).as_nanos() as i64
 }
 
-impl Deadline {
-    /// After `ttl`, but not past `limit`. `None` if that leaves no time.
-    pub fn after(ttl: Duration, limit: Instant) -> Option<Self> {
-        let (coarse, now) = (coarsetime::Instant::now_without_cache_update(), Instant::now());
-        let ttl = Some(ttl.min(limit - now)).filter(|ttl| !ttl.is_zero())?;
-        let surely_ahead = match ttl.checked_sub(COARSE_LAG) {
-            Some(safe) if !clock_can_pause() => coarse.saturating_add(safe.into()).as_ticks(),
-            _ => 0,
-        };
-        Some(Self { surely_ahead, born: now, expires: now + ttl })
-    }
+/// The time from `now` until a result of [`nanos`], or zero if that has passed.
+pub(crate) fn time_until(deadline: i64, now: Instant) -> Duration {
+    Duration::from_nanos(deadline.saturating_sub(nanos(now)).max(0) as u64)
 }
 
-/// Checks a deadline's `surely_ahead`. If not, only the precise clock can tell.
+/// The coarse clock, which is several times as fast to read as the precise one.
 #[inline(always)]
-pub(crate) fn is_surely_ahead(ticks: u64) -> bool {
-    coarsetime::Instant::now_without_cache_update().as_ticks() < ticks
+pub(crate) fn coarse_now() -> u64 {
+    coarsetime::Instant::now_without_cache_update().as_ticks()
+}
+
+/// A reading of the coarse clock before which less than `ttl` has surely passed.
+pub(crate) fn coarse_deadline(ttl: Duration) -> u64 {
+    let safe = ttl.checked_sub(COARSE_LAG).filter(|_| !clock_can_pause());
+    safe.map_or(0, |safe| coarse_now() + coarsetime::Duration::from(safe).as_ticks())
 }
 
 /// Only a current-thread runtime built with tokio's `test-util` feature can pause.

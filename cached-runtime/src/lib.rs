@@ -41,24 +41,30 @@
 
 // Each module imports only from those below it.
 #[doc(hidden)]
-pub mod support;
+pub mod __private;
+mod get_or_load;
+
+#[expect(missing_docs, reason = "only `__private` exports it")]
+mod call;
 
 mod cache;
 
-mod read;
+mod miss;
 
-mod invalidate;
+mod invalidation;
 
-mod local;
-mod protect;
-mod store;
+mod known_keys;
+mod l1;
+mod l2;
+mod limits;
 
-mod entry;
-mod family;
+mod codec;
+mod function;
 
 mod key;
 mod stats;
 
+mod cause;
 mod clock;
 mod debug_text;
 mod walk;
@@ -67,6 +73,11 @@ mod walk;
 mod tests;
 
 pub use cached_macro::{cache_evict, key, two_level_cached};
+#[cfg(feature = "known-keys")]
+pub use futures_util::stream::BoxStream;
+#[cfg(feature = "tls")]
+pub use rustls;
+pub use tokio::task::JoinHandle;
 
 pub use cache::{
     AlreadyInstalled, BuildError, Cache, CacheBuilder, HotKey, Inspection, Invalidation, L2State,
@@ -74,11 +85,12 @@ pub use cache::{
 };
 #[cfg(feature = "known-keys")]
 pub use cache::{KnownId, KnownKeys, KnownKeysError};
-pub use entry::{Cacheable, Storable};
-pub use family::{CatalogEntry, Expiry, SingleSource, catalog};
+pub use cause::Cause;
+pub use codec::{Cacheable, Storable};
+pub use function::{CatalogEntry, Expiry, SingleSource, catalog};
+pub use get_or_load::Policy;
 pub use key::{Hashed, Key, KeyPart, hashed};
-pub use protect::Overloaded;
-pub use read::{Mode, depends_on};
+pub use l2::MemoryStore;
+pub use limits::Overloaded;
+pub use miss::{Mode, depends_on};
 pub use stats::{Breaker, FamilyStats, Latency, Stats};
-pub use store::MemoryStore;
-pub use support::policy::Policy;

@@ -53,18 +53,24 @@ pub(crate) trait Sink: Sized {
     fn end_item(&mut self, frame: &mut Self::Frame);
     fn close(&mut self, frame: Self::Frame);
 
-    /// Called before each value, so that a sink can limit depth and work.
+    /// Called before each value, so that a sink can limit depth and work. `leave` gets the result.
     #[inline(always)]
-    fn enter(&mut self) -> Walked {
-        Ok(())
+    fn enter(&mut self) -> Result<usize, Unwalkable> {
+        Ok(0)
     }
 
+    /// `size` is that of the value's own type.
     #[inline(always)]
-    fn leave(&mut self) {}
+    fn leave(&mut self, _entered: usize, _size: usize) {}
+
+    /// Names the type of a list's items or a map's values. serde passes them by reference, so
+    /// their size does not show.
+    #[inline(always)]
+    fn item_type(&mut self, _: &mut Self::Frame, _name: &'static str) {}
 
     /// A whole hash set or hash map, for a sink that has to see all its items at once.
     fn unordered(&mut self, group: Group, items: impl Iterator<Item: Serialize>) -> Walked {
-        Walker(self).collect(group, items)
+        Walker(self).collect::<()>(group, items)
     }
 }
 
@@ -89,9 +95,9 @@ pub(crate) type Walked = Result<(), Unwalkable>;
 
 #[inline]
 pub(crate) fn walk<T: Serialize + ?Sized>(value: &T, sink: &mut impl Sink) -> Walked {
-    sink.enter()?;
+    let entered = sink.enter()?;
     value.serialize(Walker(&mut *sink))?;
-    sink.leave();
+    sink.leave(entered, size_of_val(value));
     Ok(())
 }
 
@@ -123,8 +129,9 @@ impl<'s, S: Sink> Walker<'s, S> {
         Items { frame: self.0.open(group), pair: None, sink: self.0 }
     }
 
-    fn collect(self, group: Group, mut values: impl Iterator<Item: Serialize>) -> Walked {
+    fn collect<T>(self, group: Group, mut values: impl Iterator<Item: Serialize>) -> Walked {
         let mut items = self.group(group);
+        items.sink.item_type(&mut items.frame, type_name::<T>());
         values.try_for_each(|value| items.item(&value))?;
         items.finish()
     }
@@ -239,7 +246,7 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
         if S::SORTS && is_hashed::<I>() {
             return self.0.unordered(Group::Set, values.into_iter());
         }
-        self.collect(Group::List, values.into_iter())
+        self.collect::<I::Item>(Group::List, values.into_iter())
     }
 
     fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
@@ -249,7 +256,7 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
         if S::SORTS && is_hashed::<I>() {
             return self.0.unordered(Group::Map, pairs.into_iter());
         }
-        self.collect(Group::Map, pairs.into_iter())
+        self.collect::<V>(Group::Map, pairs.into_iter())
     }
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Walked {

@@ -53,7 +53,7 @@ impl Cached<'_> {
                 for __id in #ids.iter() {
                     let #ids = __id;
                     #parts
-                    if __batch.misses(__id, __cache, __site, __rules, &__parts, __when && #may_look_up) {
+                    if __batch.misses(__id, __cache, __function, __options, &__parts, __when && #may_look_up) {
                         __call.get_or_insert_with(|| #begin).add_key(&__parts, #dependencies);
                     }
                 }
@@ -82,9 +82,9 @@ impl Cached<'_> {
         }
         let (computed, parts) =
             (self.scope.computed(of_ids.iter().copied()), self.part_list(&of_ids));
-        Some(quote!(__batch.match_by(__site, |__site, #ids| {
+        Some(quote!(__batch.match_by(__function, |__function, #ids| {
             #computed
-            let __key = __site.pack(&#parts);
+            let __key = __function.pack(&#parts);
             __key
         });))
     }

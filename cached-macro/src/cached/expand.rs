@@ -4,12 +4,12 @@
 //! async fn product(&self, id: u64) -> R { BODY }
 //!
 //! async fn product(&self, id: u64) -> R {
-//!     static FAMILY: Family = …;                 // template, TTLs, source line
+//!     static DEFINITION: Definition = …;                 // template, TTLs, source line
 //!     let shape = …;                             // how R wraps the cached value
 //!     let call = {
 //!         let parts = (&id, ());
-//!         if let Some(found) = hit(site, &parts, shape) { return found; }
-//!         Call::new(site, …).with_key(&parts)    // owns the rendered key
+//!         if let Some(found) = hit(function, &parts, shape) { return found; }
+//!         Call::new(function, …).with_key(&parts)    // owns the rendered key
 //!     };
 //!     Load::new(call, shape, async move { BODY }).await
 //! }
@@ -32,7 +32,7 @@ use crate::tokens::{cache_tokens, duration_tokens, respanned};
 
 impl Cached<'_> {
     pub(super) fn expand(&self) -> TokenStream {
-        let (support, family) = (self.scope.support, self.family());
+        let (support, definition) = (self.scope.support, self.definition());
         let (keys, rest) = match self.options.each.get() {
             Some(ids) => self.batch_call(ids),
             None => self.single_call(),
@@ -42,15 +42,15 @@ impl Cached<'_> {
             self.function.takes_connection(support, |name| !self.is_wholly_in_key(name));
         let first = quote! {
             use #support::probe::traits::*;
-            #family
+            #definition
             #source_check
             #errors
-            let __site = __FAMILY.site(::core::any::type_name_of_val(&|| ()), || #takes_connection);
+            let __function = __DEFINITION.function(::core::any::type_name_of_val(&|| ()), || #takes_connection);
         };
         self.function.rebuild(first, keys, rest)
     }
 
-    fn family(&self) -> TokenStream {
+    fn definition(&self) -> TokenStream {
         let (options, support) = (self.options, self.scope.support);
         let (template, pattern) = (&self.key.literal, self.key.pattern());
         let names = [&self.key].into_iter().chain(&self.dependencies);
@@ -70,7 +70,7 @@ impl Cached<'_> {
             ("load_interval", options.load_rate.get().map(|rate| &rate.0)),
         ];
         let times = times.map(|(name, time)| (name, time.copied())).into_iter();
-        let rules = times
+        let fields = times
             .chain(self.ttls().map(|(name, ttl)| (name, ttl.and_then(Ttl::fixed))))
             .filter_map(|(name, time)| {
                 let (name, duration) = (format_ident!("{name}"), duration_tokens(time?.duration));
@@ -78,7 +78,7 @@ impl Cached<'_> {
             });
         let max_loads = options.max_loads.get().map(|count| **count).into_iter();
         quote! {
-            static __FAMILY: #support::Family = #support::Family {
+            static __DEFINITION: #support::Definition = #support::Definition {
                 template: #template,
                 pattern: #pattern,
                 names: &[#(#names),*],
@@ -89,10 +89,10 @@ impl Cached<'_> {
                 shared: #shared,
                 version: #version,
                 computed: [#(#computed),*],
-                rules: #support::Rules { #(#rules)* #(max_loads: #max_loads,)* ..#support::Rules::DEFAULT },
-                sites: ::std::sync::OnceLock::new(),
+                options: #support::Options { #(#fields)* #(max_loads: #max_loads,)* ..#support::Options::DEFAULT },
+                instantiations: ::std::sync::OnceLock::new(),
             };
-            #support::submit!(#support::Registered(&__FAMILY));
+            #support::submit!(#support::Registered(&__DEFINITION));
         }
     }
 
@@ -138,17 +138,17 @@ impl Cached<'_> {
             [] => quote!(""),
             _ => quote!(::core::any::type_name_of_val(&(#(&#generic_parts,)*))),
         };
-        let rules = self.computed_rules();
+        let options = self.computed_options();
         quote! {
             let __cache = #cache;
             let __when: bool = #when;
             let __generic_parts = #generic_parts;
-            #rules
+            #options
         }
     }
 
-    /// Binds `__rules`, which is `Some` if a TTL is an expression.
-    fn computed_rules(&self) -> TokenStream {
+    /// Binds `__options`, which is `Some` if a TTL is an expression.
+    fn computed_options(&self) -> TokenStream {
         let support = self.scope.support;
         let computed = self.ttls().into_iter().filter_map(|(name, ttl)| match ttl? {
             Ttl::Computed(value) => Some((format_ident!("{name}"), value)),
@@ -156,11 +156,11 @@ impl Cached<'_> {
         });
         let fields: TokenStream = computed.map(|(name, value)| quote!(#name: #value,)).collect();
         if fields.is_empty() {
-            return quote!(let __rules = ::core::option::Option::None;);
+            return quote!(let __options = ::core::option::Option::None;);
         }
         quote! {
-            let __rules = #support::Rules { #fields ..__FAMILY.rules };
-            let __rules = ::core::option::Option::Some(&__rules);
+            let __options = #support::Options { #fields ..__DEFINITION.options };
+            let __options = ::core::option::Option::Some(&__options);
         }
     }
 
@@ -173,7 +173,7 @@ impl Cached<'_> {
 
         let comparable = quote!((&&&&&__value).__compare());
         let value_type = match self.options.codec.get() {
-            _ if self.options.l2_is_off() => quote!((&&__value).__serialize(#comparable.0)),
+            _ if self.options.l2_is_off() => quote!((&&&__value).__serialize(#comparable.0)),
             Some(_) => {
                 let json = at_output(quote!(__value.json(#comparable)));
                 quote!(#support::if_json!(#json))
@@ -182,7 +182,7 @@ impl Cached<'_> {
         };
         quote! {{
             let __value = #shape.value();
-            #support::Call::new(__cache, __site, __rules, #value_type, __when, __generic_parts)
+            #support::Call::new(__cache, __function, __options, #value_type, __when, __generic_parts)
         }}
     }
 
@@ -199,14 +199,16 @@ impl Cached<'_> {
         quote!(&[#(#names),*])
     }
 
-    /// The calls that teach `shape` which values are "nothing", and how long each is kept.
+    /// The calls that teach `shape` which values are "nothing", how long each is kept, and
+    /// what it weighs.
     pub(super) fn expiry(&self, shape: &TokenStream) -> TokenStream {
         let expiry = self.options.expiry.get().map(|expiry| quote!(.expiry(#expiry)));
         let empty = self
             .options
             .has_null_ttl()
             .then(|| quote!(.empty_is_null((&&&#shape.value()).__is_empty().0)));
-        quote!(#expiry #empty)
+        let weight = self.options.weight.get().map(|weight| quote!(.weight(#weight)));
+        quote!(#expiry #empty #weight)
     }
 
     /// The statements that read the arguments, and those that run afterwards.
@@ -244,7 +246,7 @@ impl Cached<'_> {
         // An answer must not be older than the first poll, so keys made before it look nothing up.
         let lookup = (!self.function.renders_at_call()).then(|| quote! {
             if __when {
-                if let ::core::option::Option::Some(__found) = #hit(__cache, __site, __rules, &__parts, #blamed_shape #make_missing) {
+                if let ::core::option::Option::Some(__found) = #hit(__cache, __function, __options, &__parts, #blamed_shape #make_missing) {
                     return __found;
                 }
             }

@@ -23,6 +23,7 @@ pub struct Options {
     pub depends_on: Lenient<List<LitStr>>,
     pub each: Lenient<Ident>,
     pub expiry: Lenient<Expression>,
+    pub weight: Lenient<Expression>,
     pub stale_while_revalidate: Lenient<Time>,
     pub stale_if_error: Lenient<Time>,
     pub hot_l1_ttl: Lenient<Time>,
@@ -71,7 +72,7 @@ impl Options {
             ($($option:ident)*) => { [$(self.$option.error()),*].into_iter().flatten() };
         }
         errors_of! {
-            key l1_ttl l2_ttl null_ttl not_found skip with when depends_on each expiry
+            key l1_ttl l2_ttl null_ttl not_found skip with when depends_on each expiry weight
             stale_while_revalidate stale_if_error hot_l1_ttl max_loads load_rate shed_after max_wait
             version codec cache runtime
         }

@@ -23,7 +23,7 @@ impl Cached<'_> {
             quote!({
                 let __cache = #named;
                 #computed
-                let __context = #support::Context::of(__cache, __site, &#parts);
+                let __context = #support::Context::of(__cache, __function, &#parts);
                 __context
             })
         })

@@ -122,7 +122,7 @@ impl Cache {
     }
 
     /// The cache of the innermost scope.
-    pub(super) fn scoped() -> Option<Self> {
+    pub(crate) fn scoped() -> Option<Self> {
         SCOPED.try_get().ok()
     }
 

@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::SetOnce;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::invalidate::{Connection, Supervisor, Targets};
+use crate::invalidation::Targets;
 use crate::key::Key;
-use crate::read::Core;
+use crate::l2::{Connection, Supervisor};
+use crate::miss::Instance;
 use crate::stats::{Breaker, Stats};
 
+const SWEEP_EVERY: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
 
 /// A shutdown waits this long for repeats to fall due, and this long in all.
@@ -38,8 +41,8 @@ impl std::fmt::Debug for Undelivered {
 }
 
 pub(super) struct Background {
-    pub core: Arc<Core>,
-    supervisor: Supervisor,
+    pub instance: Arc<Instance>,
+    pub supervisor: Supervisor,
     #[cfg(feature = "metrics")]
     exporter: crate::stats::Exporter,
     running: AtomicBool,
@@ -53,25 +56,22 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.0.supervisor.disconnect();
         // No notice can arrive now. An empty L1 also makes the next call restart the tasks.
-        self.0.core.local.lock().clear();
+        self.0.instance.l1.lock().invalidate_prefixes(&["".into()]);
         self.0.running.store(false, Ordering::Release);
     }
 }
 
 impl Background {
     pub fn start(
-        core: Arc<Core>,
+        instance: Arc<Instance>,
         supervisor: Supervisor,
         connection: Option<Connection>,
-        namespace: &str,
     ) -> Arc<Self> {
-        #[cfg(not(feature = "metrics"))]
-        let _ = namespace;
         let background = Arc::new(Self {
-            core,
-            supervisor,
             #[cfg(feature = "metrics")]
-            exporter: crate::stats::Exporter::new(namespace),
+            exporter: crate::stats::Exporter::new(supervisor.prefix.trim_end_matches(':')),
+            instance,
+            supervisor,
             running: AtomicBool::new(true),
             stopped: SetOnce::new(),
         });
@@ -94,67 +94,70 @@ impl Background {
     }
 
     pub fn stats(&self) -> Stats {
-        let invalidator = &self.core.invalidator;
         Stats {
-            families: self.core.family_stats(),
-            breaker: if invalidator.link.line().is_some() {
-                Breaker::Closed
-            } else {
-                Breaker::Open
-            },
-            queued_invalidations: invalidator.queued(),
+            families: self.instance.family_stats(),
+            breaker: self.instance.l2.client().map_or(Breaker::Open, |_| Breaker::Closed),
+            queued_invalidations: self.instance.invalidator.journal.lock().queued(),
         }
     }
 
     pub async fn flush(&self) -> Result<(), Undelivered> {
-        let invalidator = &self.core.invalidator;
+        let invalidator = &self.instance.invalidator;
+        let (now, last_repeat) = (Instant::now(), invalidator.repeats.lock().last_due());
         let delivering = async {
-            if let Some(last) = invalidator.last_repeat() {
-                sleep_until(last.min(Instant::now() + REPEATS_WITHIN)).await;
-                invalidator.submit_repeats(last);
-            }
-            invalidator.repeat_uncommitted(true);
-            let receipt = invalidator.everything_so_far();
+            sleep_until(last_repeat.unwrap_or(now).min(now + REPEATS_WITHIN)).await;
+            invalidator.submit_repeats(true);
+            let receipt = invalidator.journal.lock().everything_so_far();
             while !invalidator.confirmed(receipt).await {
                 sleep(TICK).await;
             }
         };
         timeout(FLUSH_WITHIN, delivering).await.map_err(|_| {
-            let Targets { keys, prefixes } = invalidator.unconfirmed();
-            Undelivered {
-                keys: keys.into_iter().map(Key).collect(),
-                prefixes: prefixes.into_iter().map(Key).collect(),
-            }
+            let Targets { keys, prefixes } = invalidator.journal.lock().unconfirmed();
+            let [keys, prefixes] =
+                [keys, prefixes].map(|names| names.into_iter().map(Key).collect());
+            Undelivered { keys, prefixes }
         })
     }
 
-    async fn upkeep(&self) {
+    async fn renew_and_repeat(&self) {
         loop {
             sleep(TICK).await;
-            self.core.invalidator.submit_repeats(Instant::now());
-            self.core.invalidator.repeat_uncommitted(false);
-            self.core.leases.maintain(&self.core.invalidator.link);
+            self.instance.leases.maintain();
+            self.instance.invalidator.submit_repeats(false);
             #[cfg(feature = "metrics")]
             self.exporter.export_if_due(|| self.stats());
-            while self.core.local.lock().tidy() {
-                tokio::task::yield_now().await;
-            }
         }
     }
 }
 
 impl Running {
     async fn run(self, connection: Option<Connection>) {
+        let Background { instance, supervisor, stopped, .. } = &*self.0;
+        // These drop users' values, which can be slow. In tasks of their own they delay no lease.
+        let (mut upkeep, l1, swept) = (JoinSet::new(), instance.l1.clone(), instance.l1.clone());
+        upkeep.spawn(async move {
+            loop {
+                sleep(TICK).await;
+                l1.lock().tidy();
+            }
+        });
+        upkeep.spawn(async move {
+            loop {
+                sleep(SWEEP_EVERY).await;
+                swept.sweep().await;
+            }
+        });
         let stopping = async {
-            self.0.stopped.wait().await;
+            stopped.wait().await;
             if let Err(undelivered) = self.0.flush().await {
                 tracing::error!("a cache was dropped, and {undelivered}");
             }
         };
         tokio::select! {
             biased;
-            () = self.0.supervisor.run(connection) => {}
-            () = self.0.upkeep() => {}
+            () = supervisor.run(connection, |client, tasks| instance.invalidator.start_delivery(client, tasks)) => {}
+            () = self.0.renew_and_repeat() => {}
             () = stopping => {}
         }
     }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::background::Background;
 use super::{Cache, Handle};
-use crate::family::{find_clash, find_mismatched_writers, warn_of_unmatched_writers};
-use crate::invalidate::{Invalidator, Supervisor};
-use crate::local::Local;
-use crate::read::Core;
-use crate::store::{Link, MemoryStore, RedisStore, Store, Tls};
+use crate::cause::Cause;
+use crate::function::{find_clash, find_mismatched_writers, warn_of_unmatched_writers};
+use crate::invalidation::Invalidator;
+use crate::l1::L1;
+use crate::l2::{Backend, ClientSlot, MemoryStore, RedisStore, Supervisor, Tls};
+use crate::miss::Instance;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_600);
 
@@ -20,7 +21,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_600);
 pub enum BuildError {
     /// The URL, the credentials, the permissions or TLS. The text shows no password.
     #[error("cannot use Redis: {0}")]
-    Redis(String),
+    Redis(#[source] Cause),
     /// Two functions have one key template, and not both say `shared`.
     #[error("{0}")]
     ClashingTemplates(String),
@@ -154,7 +155,7 @@ impl CacheBuilder {
     /// # Errors
     /// On a mistake: see [`BuildError`].
     pub async fn build(self) -> Result<Cache, BuildError> {
-        let store: Box<dyn Store> = match &self.l2 {
+        let store: Box<dyn Backend> = match &self.l2 {
             Level2::Embedded => Box::new(MemoryStore::with_capacity(self.l1_capacity / 4)),
             Level2::Memory(store) => Box::new(store.clone()),
             Level2::Redis(url) => {
@@ -165,19 +166,23 @@ impl CacheBuilder {
         self.build_on(store).await
     }
 
-    pub(crate) async fn build_on(self, store: Box<dyn Store>) -> Result<Cache, BuildError> {
+    pub(crate) async fn build_on(self, store: Box<dyn Backend>) -> Result<Cache, BuildError> {
         self.check()?;
         let namespace = self.namespace.trim_end_matches(':');
         let prefix = if namespace.is_empty() { String::new() } else { format!("{namespace}:") };
-        let local = Arc::new(Local::new(self.l1_capacity, self.l1_max_entry));
-        let invalidator = Arc::new(Invalidator::new(local.clone(), Link::new(self.timeout)));
-        let supervisor = Supervisor::new(store, prefix.clone(), invalidator.clone());
-        let connection =
-            supervisor.start().await.map_err(|error| BuildError::Redis(error.detail))?;
-        let core = Arc::new(Core::new(invalidator, self.jitter, self.max_reloads));
-        let background = Background::start(core, supervisor, connection, namespace);
-        let (index, scoped_on) = (local.index.clone(), Default::default());
-        Ok(Cache(Arc::new(Handle { index, background, prefix, scoped_on })))
+        let (l1, l2) =
+            (Arc::new(L1::new(self.l1_capacity, self.l1_max_entry)), ClientSlot::new(self.timeout));
+        let invalidator = Arc::new(Invalidator::new(l1.clone(), l2.clone()));
+        // Weak, because the invalidator's client holds the listener.
+        let handler = Arc::downgrade(&invalidator);
+        let listener =
+            Arc::new(move |event| _ = handler.upgrade().map(|handler| handler.handle(event)));
+        let supervisor = Supervisor::new(store, prefix, l2, listener);
+        let connection = supervisor.start(invalidator.notice(&[], &[])).await;
+        let connection = connection.map_err(|error| BuildError::Redis(error.detail))?;
+        let instance = Arc::new(Instance::new(invalidator, self.jitter, self.max_reloads));
+        let background = Background::start(instance, supervisor, connection);
+        Ok(Cache(Arc::new(Handle { l1, background, scoped_on: Default::default() })))
     }
 
     fn check(&self) -> Result<(), BuildError> {

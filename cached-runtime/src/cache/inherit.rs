@@ -8,7 +8,7 @@ use futures_util::future::Either;
 use tokio::task::JoinHandle;
 
 use super::{Cache, Deferred};
-use crate::read::Frame;
+use crate::miss::LoadContext;
 
 /// Like `tokio::spawn`, for a task that [inherits](inherit) the caller's context.
 pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> JoinHandle<F::Output> {
@@ -21,7 +21,7 @@ pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> JoinHandle<
 /// - While the caller's load runs, that load depends on what the future reads.
 /// - While the caller's [`write_scope`](crate::write_scope) is open, the future is inside it.
 pub fn inherit<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F> {
-    let (load, write_scope) = (Frame::current(), Deferred::enclosing());
+    let (load, write_scope) = (LoadContext::current(), Deferred::enclosing());
     let future = async move {
         let mut future = pin!(future);
         poll_fn(|cx| {
@@ -32,7 +32,7 @@ pub fn inherit<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F>
                 None => poll(),
             };
             match &load {
-                Some(load) => load.clone().run(in_write_scope),
+                Some(load) => load.enter(in_write_scope),
                 None => in_write_scope(),
             }
             output

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::Cache;
-use crate::entry::{Body, MAGIC, marker_of};
-use crate::key::{Key, parts_of};
-use crate::store::{Line, Op, Reply};
+use crate::codec::{Body, MAGIC, marker_of};
+use crate::function::Instantiation;
+use crate::key::{Key, Name, parts_of};
+use crate::l2::{L2Client, Op, Reply};
 
 /// One of [`Cache::hot_keys`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,29 +69,27 @@ pub enum L2State {
 impl Cache {
     /// The `count` keys with the most L1 hits lately, hottest first.
     pub fn hot_keys(&self, count: usize) -> Vec<HotKey> {
-        let mut directory = self.core().local.lock();
-        directory.read_samples(0);
-        let describe = |(heat, share): (crate::local::Heat, f64)| HotKey {
-            parts: parts_of(&heat.name, &heat.site.texts).unwrap_or_default(),
-            key: heat.name.to_string(),
-            template: heat.site.family.template.into(),
+        let describe = |(name, function, share): (Name, &Instantiation, f64)| HotKey {
+            parts: parts_of(&name, &function.texts).unwrap_or_default(),
+            key: name.to_string(),
+            template: function.definition.template.into(),
             share,
         };
-        directory.hot.top(count).into_iter().map(describe).collect()
+        self.l1().lock().hot_keys(count).into_iter().map(describe).collect()
     }
 
     /// Says where `key` is and for how long. It changes nothing, and counts as no hit.
     pub async fn inspect(&self, key: impl Into<Key>) -> Inspection {
-        let (core, key) = (self.running_core(), key.into());
-        let l1 = core.local.lock().time_left(&key.0);
-        let invalidation_queued = core.invalidator.pending(&key.0).is_some();
-        let l2 = async { l2_state(&*core.invalidator.link.line()?, key).await }.await;
+        let (instance, key) = (self.running_instance(), key.into());
+        let l1 = instance.l1.lock().time_left(&key.0);
+        let invalidation_queued = instance.invalidator.pending(&key.0).is_some();
+        let l2 = async { l2_state(&*instance.l2.client()?, key).await }.await;
         Inspection { l1, l2: l2.unwrap_or(L2State::Unavailable), invalidation_queued }
     }
 }
 
-async fn l2_state(line: &Line, key: Key) -> Option<L2State> {
-    let entry = match line.run([Op::Get(key.0)].into(), Instant::now()).await.ok()?.pop()? {
+async fn l2_state(client: &L2Client, key: Key) -> Option<L2State> {
+    let entry = match client.run([Op::Get(key.0)].into()).await.ok()?.pop()? {
         Reply::Found(entry) if entry.starts_with(&MAGIC) => entry,
         Reply::Found(_) => return Some(L2State::Foreign),
         Reply::Absent => return Some(L2State::Absent),
@@ -99,12 +97,10 @@ async fn l2_state(line: &Line, key: Key) -> Option<L2State> {
     };
     let Some(body) = Body::read(&entry, None) else { return Some(L2State::NoValue) };
     let reads = body.dependencies.iter().map(|(name, _)| Op::Get(marker_of(name))).collect();
-    let markers = line.run(reads, Instant::now()).await.ok()?;
+    let markers = client.run(reads).await.ok()?;
     let recorded = body.dependencies.iter().map(|(_, token)| Some(*token));
     Some(L2State::Entry {
-        fresh_for: Duration::from_millis(
-            body.fresh_until.saturating_sub(line.clock.at(Instant::now())),
-        ),
+        fresh_for: Duration::from_millis(body.fresh_until.saturating_sub(client.clock.now())),
         bytes: entry.len(),
         is_null: body.is_null,
         is_outdated: !markers.iter().map(Reply::token).eq(recorded),

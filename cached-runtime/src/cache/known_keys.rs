@@ -1,24 +1,18 @@
-//! A Bloom filter of the keys that exist, which answers "nothing" for the others with no I/O.
+//! Builds a function's filter of known keys, and rebuilds it from time to time.
 
-use std::fmt::Display;
-use std::hash::BuildHasher;
-
-use std::sync::{Arc, Weak};
+use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
-use fastbloom::BloomFilter;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use parking_lot::RwLock;
 use serde::Serialize;
 
 use super::Cache;
-use crate::family::{FOREVER, PLACEHOLDER, pattern_of};
-use crate::key::{Key, KeyBuilder, Name};
-use crate::protect::KeyFilter;
-
-/// More invalidations than this during one build spoil it.
-const MAX_ANNOUNCED: usize = 1_000_000;
+use crate::cause::Cause;
+use crate::function::{FOREVER, PLACEHOLDER, pattern_of};
+use crate::key::{Key, KeyBuilder};
+use crate::known_keys::Filter;
 
 /// The settings of [`Cache::known_keys`].
 #[derive(Clone, Debug)]
@@ -67,7 +61,7 @@ pub enum KnownKeysError {
     NeedsKeys,
     /// The stream gave this error.
     #[error("listing the keys failed: {0}")]
-    Source(String),
+    Source(#[source] Cause),
 }
 
 /// An item of the stream that [`Cache::known_keys`] reads: the value of the template's one
@@ -90,81 +84,25 @@ impl<T: Serialize> KnownId for T {
     }
 }
 
-#[derive(Default)]
-struct State {
-    /// `None` lets everything through.
-    bloom: Option<BloomFilter>,
-    /// The keys announced since the running build began. `None` if there is none, or it is spoilt.
-    announced: Option<Vec<u64>>,
-}
-
-struct Filter {
-    pattern: &'static str,
-    texts: Vec<&'static str>,
+async fn build<'a, I: KnownId, E: Into<Box<dyn Error + Send + Sync>>>(
+    filter: &Filter,
     error_rate: f64,
-    hasher: foldhash::quality::RandomState,
-    state: RwLock<State>,
-}
-
-impl KeyFilter for Filter {
-    fn pattern(&self) -> &'static str {
-        self.pattern
+    list: impl FnOnce() -> BoxStream<'a, Result<I, E>>,
+) -> Result<usize, KnownKeysError> {
+    filter.begin_build();
+    let (mut ids, mut hashes, texts) =
+        (list(), Vec::new(), Vec::from_iter(filter.pattern.split(PLACEHOLDER)));
+    while let Some(key) =
+        ids.next().await.map(|id| id.map(|id| id.into_key(&texts)).map_err(E::into))
+    {
+        let key = key.map_err(|error| {
+            KnownKeysError::Source(Cause { text: error.to_string(), original: Some(error.into()) })
+        })?;
+        hashes.push(filter.hash(key.ok_or(KnownKeysError::NeedsKeys)?.as_str()));
+        tokio::task::consume_budget().await;
     }
-
-    fn rules_out(&self, key: &str) -> bool {
-        self.state
-            .read()
-            .bloom
-            .as_ref()
-            .is_some_and(|bloom| !bloom.contains_hash(self.hasher.hash_one(key)))
-    }
-
-    fn announce(&self, keys: &[Name], prefixes: &[Name]) {
-        let (start, state) = (self.texts[0], &mut *self.state.write());
-        if prefixes.iter().any(|prefix| prefix.starts_with(start) || start.starts_with(&**prefix)) {
-            *state = State::default();
-        }
-        for hash in
-            keys.iter().filter(|key| key.starts_with(start)).map(|key| self.hasher.hash_one(&**key))
-        {
-            state.bloom.iter_mut().for_each(|bloom| _ = bloom.insert_hash(hash));
-            state.announced.iter_mut().for_each(|announced| announced.push(hash));
-        }
-        state.announced.take_if(|announced| announced.len() > MAX_ANNOUNCED);
-    }
-}
-
-impl Filter {
-    async fn build<'a, I: KnownId, E: Display>(
-        &self,
-        list: impl FnOnce() -> BoxStream<'a, Result<I, E>>,
-    ) -> Result<usize, KnownKeysError> {
-        // Before the query starts, so that a row inserted meanwhile is in one or the other.
-        self.state.write().announced = Some(Vec::new());
-        let (mut ids, mut hashes) = (list(), Vec::new());
-        while let Some(key) = ids
-            .next()
-            .await
-            .map(|id| id.map(|id| id.into_key(&self.texts)).map_err(|e| e.to_string()))
-        {
-            let key = key.map_err(KnownKeysError::Source)?.ok_or(KnownKeysError::NeedsKeys)?;
-            hashes.push(self.hasher.hash_one(key.as_str()));
-            tokio::task::consume_budget().await;
-        }
-        // With room for the rows that are inserted until the next build.
-        let mut bloom = BloomFilter::with_false_pos(self.error_rate)
-            .expected_items(hashes.len() * 5 / 4 + 1_024);
-        for chunk in hashes.chunks(16_384) {
-            chunk.iter().for_each(|hash| _ = bloom.insert_hash(*hash));
-            tokio::task::yield_now().await;
-        }
-        let mut state = self.state.write();
-        if let Some(announced) = state.announced.take() {
-            announced.into_iter().for_each(|hash| _ = bloom.insert_hash(hash));
-            state.bloom = Some(bloom);
-        }
-        Ok(hashes.len())
-    }
+    filter.finish_build(&hashes, error_rate).await;
+    Ok(hashes.len())
 }
 
 impl Cache {
@@ -188,29 +126,21 @@ impl Cache {
     where
         D: Send + Sync + 'static,
         I: KnownId + 'static,
-        E: Display + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + 'static,
     {
         let KnownKeys { template, error_rate, rebuild_every } = settings;
         let pattern = pattern_of(&template).ok_or(KnownKeysError::UnknownTemplate(template))?;
         if !(error_rate > 0.0 && error_rate < 1.0) || rebuild_every.is_zero() {
             return Err(KnownKeysError::Setting);
         }
-        let texts = pattern.split(PLACEHOLDER).collect();
-        let filter = Arc::new(Filter {
-            pattern,
-            texts,
-            error_rate,
-            hasher: Default::default(),
-            state: RwLock::default(),
-        });
-        self.running_core().invalidator.filters.set(filter.clone());
-        let count = filter.build(|| list(&database)).await?;
-        let filter: Weak<Filter> = Arc::downgrade(&filter);
+        let filter = self.running_instance().invalidator.filters.add(pattern);
+        let count = build(&filter, error_rate, || list(&database)).await?;
+        let filter = Arc::downgrade(&filter);
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(rebuild_every).await;
                 let Some(filter) = filter.upgrade() else { return };
-                if filter.build(|| list(&database)).await.is_err() {
+                if build(&filter, error_rate, || list(&database)).await.is_err() {
                     // The error's text is the user's, and might quote an id.
                     tracing::warn!(
                         template = filter.pattern,

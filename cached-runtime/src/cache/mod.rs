@@ -27,11 +27,11 @@ pub use warm_up::{WarmUp, WarmUpReport};
 pub use write_scope::write_scope;
 pub(crate) use write_scope::{Deferred, WriteScope};
 
-use crate::family::other_spellings;
-use crate::invalidate::{Receipt, Targets};
+use crate::function::other_spellings;
+use crate::invalidation::Targets;
 use crate::key::{Key, Name};
-use crate::local::Index;
-use crate::read::{Core, Mode};
+use crate::l1::L1;
+use crate::miss::{Instance, Mode};
 use crate::stats::Stats;
 use background::Background;
 
@@ -44,10 +44,8 @@ pub struct Cache(Arc<Handle>);
 
 struct Handle {
     /// A short cut for hits.
-    index: Arc<Index>,
+    l1: Arc<L1>,
     background: Arc<Background>,
-    /// The namespace and a colon, or nothing.
-    prefix: String,
     scoped_on: ambient::ScopedOn,
 }
 
@@ -111,8 +109,9 @@ impl Cache {
     /// `text`, and the names that it means if it was not made by `key!`.
     fn spellings(&self, Key(text): Key, is_prefix: bool) -> Vec<Name> {
         let mut names = other_spellings(&text, is_prefix);
-        if let Some(bare) =
-            text.strip_prefix(&self.0.prefix).filter(|bare| bare.len() < text.len() && !is_prefix)
+        if let Some(bare) = text
+            .strip_prefix(&self.0.background.supervisor.prefix)
+            .filter(|bare| bare.len() < text.len() && !is_prefix)
         {
             names.extend(other_spellings(bare, false).into_iter().chain([bare.into()]));
         }
@@ -126,7 +125,8 @@ impl Cache {
             None => Some(targets),
         };
         let Some(targets) = undeferred else { return Invalidation::Deferred };
-        if self.core().invalidator.confirmed(self.submit(&targets)).await {
+        let invalidator = &self.running_instance().invalidator;
+        if invalidator.confirmed(invalidator.submit(&targets)).await {
             Invalidation::Done
         } else {
             Invalidation::Queued
@@ -140,13 +140,13 @@ impl Cache {
 
     /// Which levels are in use.
     pub fn mode(&self) -> Mode {
-        self.core().mode()
+        self.instance().mode()
     }
 
     /// Switches levels off and on, on this instance. Nothing that was invalidated while a level
     /// was off is served when it is on again.
     pub fn set_mode(&self, mode: Mode) {
-        self.core().set_mode(mode);
+        self.instance().set_mode(mode);
     }
 
     /// Delivers the invalidations that are queued, and the repeats that `again_after` still
@@ -159,18 +159,14 @@ impl Cache {
         self.0.background.flush().await
     }
 
-    fn submit(&self, targets: &Targets) -> Receipt {
-        self.running_core().invalidator.submit(targets)
+    fn instance(&self) -> &Arc<Instance> {
+        &self.0.background.instance
     }
 
-    fn core(&self) -> &Arc<Core> {
-        &self.0.background.core
-    }
-
-    /// The core, with its tasks restarted if their runtime has gone.
-    pub(crate) fn running_core(&self) -> &Arc<Core> {
+    /// The instance, with its tasks restarted if their runtime has gone.
+    pub(crate) fn running_instance(&self) -> &Arc<Instance> {
         self.0.background.ensure_running();
-        self.core()
+        self.instance()
     }
 
     /// Tells this instance from all others that are alive.
@@ -179,8 +175,8 @@ impl Cache {
     }
 
     #[inline]
-    pub(crate) fn index(&self) -> &Index {
-        &self.0.index
+    pub(crate) fn l1(&self) -> &L1 {
+        &self.0.l1
     }
 }
 

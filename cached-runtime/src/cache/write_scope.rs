@@ -9,8 +9,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::Cache;
-use crate::invalidate::{Receipt, Targets};
-use crate::local::Detour;
+use crate::invalidation::{Receipt, Targets};
+use crate::l1::SlowPathGuard;
 
 /// A dropped scope may have left a commit on its way, so all its invalidations are made again.
 const AGAIN_IF_DROPPED: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ impl Deferred {
 
     /// Runs `poll` inside this scope.
     pub fn enter<T>(&self, poll: impl FnOnce() -> T) -> T {
-        let _detour = Detour::enter();
+        let _slow_path = SlowPathGuard::enter();
         DEFERRED.sync_scope(self.clone(), poll)
     }
 
@@ -108,7 +108,9 @@ impl WriteScope {
     pub async fn close(self) {
         let receipts = self.submit();
         join_all(
-            receipts.iter().map(|(cache, receipt)| cache.core().invalidator.confirmed(*receipt)),
+            receipts
+                .iter()
+                .map(|(cache, receipt)| cache.instance().invalidator.confirmed(*receipt)),
         )
         .await;
     }
@@ -117,14 +119,10 @@ impl WriteScope {
         let held = self.deferred.0.held.lock().take().unwrap_or_default();
         let submit = |Held { cache, targets, again_after }: Held| {
             let targets = self.deferred.defer(&cache, targets, again_after)?;
-            let invalidator = &cache.running_core().invalidator;
-            if self.commits_later {
-                invalidator.expect_commit(&targets, again_after.is_some());
-            }
+            let invalidator = &cache.running_instance().invalidator;
+            let after = again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED));
+            invalidator.repeat(&targets, after, self.commits_later);
             let receipt = invalidator.submit(&targets);
-            if let Some(after) = again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED)) {
-                invalidator.repeat(targets, after);
-            }
             Some((cache, receipt))
         };
         held.into_iter().filter_map(submit).collect()

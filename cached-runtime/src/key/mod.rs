@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 pub use pack::Packed;
-pub(crate) use pack::Unpacked;
+pub(crate) use pack::{Bytes as PackedBytes, EntryId, entry_id, packs_to, table_of};
 pub use part::{ByDebug, ByHash, BySerde, KeyPart, Part, PartVisitor, Parts, Transparent};
 pub use render::KeyBuilder;
 pub(crate) use render::parts_of;
@@ -20,6 +20,23 @@ pub(crate) use spelling::other_spellings;
 
 /// A key's text, without the namespace. Dependencies and prefixes are names too.
 pub(crate) type Name = Arc<str>;
+
+/// A key that has missed L1, in every form that the miss path needs.
+pub(crate) struct MissedKey {
+    pub name: Name,
+    pub packed: Packed,
+    /// The seed of its L2 entry's checksum.
+    pub seed: u64,
+    /// The names in the `depends_on` option.
+    pub declared: Vec<Name>,
+}
+
+impl MissedKey {
+    /// The names whose invalidation is known beforehand to drop its entry.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.declared.iter().chain([&self.name])
+    }
+}
 
 /// A rendered key, as made by [`key!`](crate::key!) or from text that is already rendered.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -87,7 +104,7 @@ pub struct TypeName(pub &'static str);
 impl Serialize for TypeName {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if !serializer.is_human_readable() {
-            // L1 tells instantiations apart by their site.
+            // Each instantiation has an L1 table of its own.
             return serializer.serialize_unit();
         }
         let paths = self.0.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c));

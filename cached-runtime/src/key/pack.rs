@@ -3,7 +3,7 @@
 //! A hit never builds it. It walks the parts once to hash them, and once more to compare them
 //! with a packed key in the table.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hasher};
 
 use foldhash::quality::{FoldHasher, RandomState};
 use serde::Serialize;
@@ -16,65 +16,46 @@ use crate::walk::{Atom, Group, Sink, Unwalkable, Walked, name_hash, walk};
 const LONGEST_TEXT: usize = 4_096;
 
 /// Four integers, two UUIDs or a string of 36 bytes fit inline.
-type Bytes = SmallVec<[u8; 40]>;
+pub(crate) type Bytes = SmallVec<[u8; 40]>;
 
-#[derive(Clone, PartialEq, Eq)]
-#[repr(C)]
+/// Finds an entry of L1. It is the key's hash, with the number of its function's table in bits
+/// 32 to 55, which hash tables do not use. If two keys collide, one replaces the other.
+pub(crate) type EntryId = u64;
+
+const TABLE_BITS: u64 = 0xff_ffff << 32;
+
+pub(crate) fn table_of(id: EntryId) -> usize {
+    ((id & TABLE_BITS) >> 32) as usize
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Packed {
-    hash: u64,
-    bytes: Bytes,
-}
-
-/// A key that is still its parts.
-pub(crate) struct Unpacked<'a, P> {
-    hash: u64,
-    parts: &'a P,
-}
-
-impl<'a, P: Parts> Unpacked<'a, P> {
-    /// `None` if a part fails to serialize.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn new(seed: &RandomState, parts: &'a P) -> Option<Self> {
-        Some(Self { hash: pack(parts, seed.build_hasher())?.finish(), parts })
-    }
-
-    pub fn pack(&self) -> Option<Packed> {
-        Some(Packed { hash: self.hash, bytes: pack(self.parts, Bytes::new())? })
-    }
-}
-
-impl<P: Parts> papaya::Equivalent<Packed> for Unpacked<'_, P> {
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn equivalent(&self, packed: &Packed) -> bool {
-        pack(self.parts, Rest(Some(&packed.bytes)))
-            .is_some_and(|rest| rest.0.is_some_and(<[u8]>::is_empty))
-    }
+    pub(crate) id: EntryId,
+    pub(crate) bytes: Bytes,
 }
 
 impl Packed {
-    /// The same in every process, unlike the hash.
+    /// `None` if a part fails to serialize, here and in [`entry_id`].
+    pub(crate) fn new(id: EntryId, parts: &impl Parts) -> Option<Self> {
+        Some(Self { id, bytes: pack(parts, Bytes::new())? })
+    }
+
+    /// The same in every process, unlike the id.
     pub(crate) fn fingerprint(&self) -> u64 {
         let mut first = [0; 8];
         blake3::Hasher::new().update(&self.bytes).finalize_xof().fill(&mut first);
         u64::from_le_bytes(first)
     }
-
-    pub(crate) fn heap_bytes(&self) -> usize {
-        if self.bytes.spilled() { self.bytes.len() } else { 0 }
-    }
 }
 
-impl Hash for Packed {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
-    }
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub(crate) fn entry_id(seed: &RandomState, table: u32, parts: &impl Parts) -> Option<EntryId> {
+    Some(pack(parts, seed.build_hasher())?.finish() & !TABLE_BITS | u64::from(table) << 32)
 }
 
-impl<P> Hash for Unpacked<'_, P> {
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
-    }
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub(crate) fn packs_to(parts: &impl Parts, bytes: &[u8]) -> bool {
+    pack(parts, Rest(Some(bytes))).is_some_and(|rest| rest.0.is_some_and(<[u8]>::is_empty))
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
@@ -259,8 +240,9 @@ mod tests {
         let mut hashes = std::collections::HashSet::new();
         for list in lists {
             for (first, second) in (0..=list.len()).map(|at| list.split_at(at)) {
-                let hash =
-                    Unpacked::new(&seed, &(BySerde(first), (BySerde(second), ()))).unwrap().hash;
+                let hash = pack(&(BySerde(first), (BySerde(second), ())), seed.build_hasher())
+                    .unwrap()
+                    .finish();
                 assert!(hashes.insert(hash), "{first:?}, {second:?}");
             }
         }
@@ -269,7 +251,7 @@ mod tests {
     #[test]
     fn neighbouring_ids_get_unrelated_places() {
         let seed = RandomState::default();
-        let hash = |id: u64| Unpacked::new(&seed, &(BySerde(&id), ())).unwrap().hash;
+        let hash = |id: u64| entry_id(&seed, 0, &(BySerde(&id), ())).unwrap();
         for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
             let flips =
                 (0..2_000).filter(|id| (hash(*id) ^ hash(id ^ 1 << from)) >> to & 1 == 1).count();

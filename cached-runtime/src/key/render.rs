@@ -18,7 +18,7 @@ pub(super) const LONGEST_PART: usize = 128;
 pub struct KeyBuilder {
     text: String,
     /// A hash of what the text leaves out, such as whether `1` was a number or a string.
-    /// Entries are sealed with it.
+    /// It goes into each entry's checksum.
     kinds: u64,
     depth: usize,
     /// The `Some`s that the next value stands in. Only a `None` shows them.

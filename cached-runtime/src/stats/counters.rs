@@ -13,7 +13,9 @@ pub(crate) struct Count(AtomicU64);
 
 impl Count {
     pub fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Relaxed);
+        if amount > 0 {
+            self.0.fetch_add(amount, Relaxed);
+        }
     }
 
     pub fn sub(&self, amount: u64) {
@@ -105,7 +107,7 @@ macro_rules! figures {
                     l2_latency: self.l2_latency.snapshot(),
                 };
                 let nulls = self.fast_hits.total(true);
-                stats.l1_hits += self.fast_hits.total(false) + nulls;
+                stats.l1_hits = self.fast_hits.total(false) + nulls;
                 stats.null_hits += nulls;
                 stats
             }

@@ -7,14 +7,17 @@ use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::sleep;
 
-use crate::entry::{HEAD_LEN, Header, LEASE_AT, Token};
+use crate::codec::{HEAD_LEN, Header, LEASE_AT, Token};
 use crate::key::Name;
-use crate::store::{Cursor, Event, Op, Reply, Session, Store};
+use crate::l2::{Backend, Cursor, Event, Op, Reply, Session};
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
 
-async fn connect(store: &dyn Store, prefix: &str) -> (Box<dyn Session>, UnboundedReceiver<Bytes>) {
+async fn connect(
+    store: &dyn Backend,
+    prefix: &str,
+) -> (Box<dyn Session>, UnboundedReceiver<Bytes>) {
     let (sender, notices) = unbounded_channel();
     let listener = move |event| {
         if let Event::Notice(notice) = event {
@@ -48,7 +51,7 @@ async fn scan(session: &dyn Session, prefix: &str, suffix: &str) -> Vec<String> 
     keys
 }
 
-async fn swaps(store: &dyn Store) {
+async fn swaps(store: &dyn Backend) {
     let (session, key, first, second) =
         (&*connect(store, "swap:").await.0, Name::from("k"), entry(), entry());
     let replace = |expect: &Bytes| Op::Replace {
@@ -90,7 +93,7 @@ async fn swaps(store: &dyn Store) {
     assert_eq!(one(session, Op::Get("brief".into())).await, Reply::Absent);
 }
 
-async fn markers(store: &dyn Store) {
+async fn markers(store: &dyn Backend) {
     let session = &*connect(store, "mark:").await.0;
     let mark = async |ttl| match one(session, Op::mark("m".into(), ttl)).await {
         Reply::Marked(marker, age) => (Token::read(&marker).unwrap(), age),
@@ -111,7 +114,7 @@ async fn markers(store: &dyn Store) {
     assert_eq!(one(session, Op::mark("foreign".into(), LONG)).await, Reply::Found("text".into()));
 }
 
-async fn deletes_and_scans(store: &dyn Store) {
+async fn deletes_and_scans(store: &dyn Backend) {
     let ((session, mut own), (_other, mut heard)) =
         (connect(store, "del:").await, connect(store, "del:").await);
     let (stranger, mut unheard) = connect(store, "else:").await;
@@ -132,16 +135,16 @@ async fn deletes_and_scans(store: &dyn Store) {
     assert!(unheard.try_recv().is_err());
 }
 
-async fn pings(store: &dyn Store) {
+async fn pings(store: &dyn Backend) {
     let session = connect(store, "").await.0;
     let first = session.ping().await.unwrap();
     sleep(SHORT).await;
     let second = session.ping().await.unwrap();
     assert!((49..60_000).contains(&(second.now - first.now)));
-    assert!(first.history.is_some() && first.history == second.history);
+    assert!(first.replication_id.is_some() && first.replication_id == second.replication_id);
 }
 
-async fn conforms(store: &dyn Store) {
+async fn conforms(store: &dyn Backend) {
     tokio::join!(swaps(store), markers(store), deletes_and_scans(store), pings(store));
 }
 

@@ -8,8 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::{Deserialize, Serialize};
 
-use crate::entry::{Body, Codec, Payload, Token, ValueType};
-use crate::store::{Op, Store};
+use crate::codec::{Body, Codec, Payload, Token, ValueType};
+use crate::l2::{Backend, Op};
 use crate::{Cache, MemoryStore, two_level_cached};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ async fn version_1_opens_whole() {
             .run(vec![Op::Create {
                 key: key.into(),
                 value: value.collect(),
-                ttl: crate::family::FOREVER,
+                ttl: crate::function::FOREVER,
             }])
             .await;
     }
@@ -93,8 +93,9 @@ async fn version_1_opens_whole() {
 #[tokio::test(start_paused = true)]
 async fn an_entry_of_a_later_format_is_a_miss_whose_lease_counts() {
     let store = MemoryStore::new();
-    let header = crate::entry::Header { token: Token::new(), holder: 7, leased_until: 2_000 };
-    let (value, ttl) = ([&header.to_bytes()[..], &[2; 50]].concat().into(), crate::family::FOREVER);
+    let header = crate::codec::Header { token: Token::new(), holder: 7, leased_until: 2_000 };
+    let (value, ttl) =
+        ([&header.to_bytes()[..], &[2; 50]].concat().into(), crate::function::FOREVER);
     store
         .connect("", Arc::new(|_| ()))
         .await

@@ -6,7 +6,7 @@ macro_rules! on_both_stores {
         mod $name {
             use super::*;
 
-            async fn run($store: std::sync::Arc<dyn $crate::store::Store>) $body
+            async fn run($store: std::sync::Arc<dyn $crate::l2::Backend>) $body
 
             #[tokio::test]
             async fn on_redis() {
@@ -29,8 +29,8 @@ mod rows;
 mod simulation;
 mod tapped;
 
-use crate::store::{RedisStore, Store, Tls};
+use crate::l2::{Backend, RedisStore, Tls};
 
-fn redis_store(url: &str) -> std::sync::Arc<dyn Store> {
+fn redis_store(url: &str) -> std::sync::Arc<dyn Backend> {
     std::sync::Arc::new(RedisStore::new(url, &Tls::default(), false).unwrap())
 }

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::rows::{Kind, Rows};
 use super::tapped::{Step, Tap, Tapped};
-use crate::store::{Op, Store};
+use crate::l2::{Backend, Op};
 use crate::{Breaker, Cache, L2State, Mode};
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -81,7 +81,7 @@ struct Instance {
 }
 
 /// Three instances on one database.
-async fn instances(store: Arc<dyn Store>) -> [Instance; 3] {
+async fn instances(store: Arc<dyn Backend>) -> [Instance; 3] {
     let (queries, queries_fail) = <(Arc<Traps>, Arc<AtomicBool>)>::default();
     let (gate, fail) = (queries.clone(), queries_fail.clone());
     let rows = Rows::new(Box::new(move || {
@@ -372,7 +372,7 @@ on_both_stores! {
         let [a, b, _] = instances(store.clone()).await;
         b.read(Kind::Declared).await;
         let session = store.connect("", Arc::new(|_| ())).await.unwrap();
-        let Some(crate::store::Reply::Found(value)) = session.run(vec![Op::Get("row:0%dep".into())]).await.pop() else { panic!() };
+        let Some(crate::l2::Reply::Found(value)) = session.run(vec![Op::Get("row:0%dep".into())]).await.pop() else { panic!() };
         a.write().await;
         session.run(vec![Op::Create { key: "row:0%dep".into(), value, ttl: PATIENCE }]).await;
         let mut replay = a.traps.set(false, |step| matches!(step, Step::Delete { .. }));

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use super::rows::{Kind, ROWS, Rows};
 use super::tapped::{Step, Tap, Tapped};
-use crate::store::Store;
+use crate::l2::Backend;
 use crate::{Cache, MemoryStore, Mode};
 
 const SEEDS: u64 = 2_000;

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::unbounded_channel;
 
 use crate::key::Name;
-use crate::store::{
-    Answered, Cursor, Event, Listener, Op, Page, Pong, Reply, Session, Store, StoreError,
+use crate::l2::{
+    Answered, Backend, Cursor, Event, Listener, Op, Page, Pong, Reply, Session, StoreError,
 };
 use crate::{Cache, CacheBuilder};
 
@@ -32,14 +32,14 @@ pub trait Tap: Send + Sync + 'static {
 
 #[derive(Clone)]
 pub struct Tapped {
-    store: Arc<dyn Store>,
+    store: Arc<dyn Backend>,
     tap: Arc<dyn Tap>,
     listener: Arc<Mutex<Option<Listener>>>,
     history: Arc<Mutex<String>>,
 }
 
 impl Tapped {
-    pub fn new(store: Arc<dyn Store>, tap: Arc<dyn Tap>) -> Self {
+    pub fn new(store: Arc<dyn Backend>, tap: Arc<dyn Tap>) -> Self {
         Self { store, tap, listener: Arc::default(), history: Arc::default() }
     }
 
@@ -64,7 +64,7 @@ impl Tapped {
     }
 }
 
-impl Store for Tapped {
+impl Backend for Tapped {
     fn connect<'a>(
         &'a self,
         prefix: &'a str,
@@ -157,7 +157,7 @@ impl Session for TappedSession {
 
     fn ping(&self) -> Answered<'_, Pong> {
         Box::pin(async {
-            Ok(Pong { history: Some(self.history.clone()), ..self.inner.ping().await? })
+            Ok(Pong { replication_id: Some(self.history.clone()), ..self.inner.ping().await? })
         })
     }
 }

@@ -1,0 +1,113 @@
+//! What `#[cache_evict]` wraps round a body.
+
+use std::sync::Once;
+use std::time::Duration;
+
+use crate::cache::{Cache, Deferred, WriteScope};
+use crate::invalidation::Targets;
+use crate::key::Key;
+
+/// Whether one of these types is a database connection or transaction. The runtime knows no
+/// database crate, so it goes by their names, and by `&mut` to a type that is not the standard
+/// library's. A wrong "yes" only costs some hits.
+pub fn has_connection(types: &[&str]) -> bool {
+    types.iter().any(|name| {
+        let mut paths = name.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+        let is_pool = name.contains("Pool<") || name.ends_with("::DatabaseConnection");
+        let is_foreign = |referent: &str| {
+            !["alloc::", "core::", "std::"].iter().any(|std| referent.starts_with(std))
+                && referent.contains("::")
+        };
+        let is_named_so = |path: &str| {
+            ["Transaction", "Connection", "Txn", "Tx"].iter().any(|end| path.ends_with(end))
+        };
+        name.split("&mut ").skip(1).any(is_foreign) || (!is_pool && paths.any(is_named_so))
+    })
+}
+
+/// One function with `#[cache_evict]`.
+pub struct Writer {
+    function: &'static str,
+    warning: Once,
+}
+
+impl Writer {
+    pub const fn new(function: &'static str) -> Self {
+        Self { function, warning: Once::new() }
+    }
+
+    /// `Some` for a call that is given a connection.
+    pub fn with_connection(&'static self, is_given_one: bool) -> Option<&'static Self> {
+        is_given_one.then_some(self)
+    }
+
+    fn warn_of_missing_scope(&self) {
+        self.warning.call_once(|| {
+            tracing::warn!(
+                "`{}` is given a connection outside any `write_scope`, so its commit is unknown and \
+                 its keys are invalidated again and again for two minutes; put `write_scope` round \
+                 the call and its commit",
+                self.function
+            );
+        });
+    }
+}
+
+/// Once it runs, dropping it still invalidates, as after an error, a panic or a cancellation.
+pub struct Evict {
+    named: Option<Cache>,
+    again_after: Option<Duration>,
+    with_connection: Option<&'static Writer>,
+    targets: Targets,
+    running: Option<(WriteScope, Vec<Cache>)>,
+}
+
+impl Evict {
+    /// An `again_after` of zero is off.
+    pub fn new(
+        cache: Option<&Cache>,
+        again_after: Duration,
+        with_connection: Option<&'static Writer>,
+    ) -> Self {
+        let again_after = Some(again_after).filter(|after| !after.is_zero());
+        Self {
+            named: cache.cloned(),
+            again_after,
+            with_connection,
+            targets: Targets::default(),
+            running: None,
+        }
+    }
+
+    pub fn add(&mut self, keys: Vec<Key>, prefixes: Vec<Key>) {
+        let names = |keys: Vec<Key>| keys.into_iter().map(|key| key.0).collect();
+        self.targets.extend(Targets { keys: names(keys), prefixes: names(prefixes) });
+    }
+
+    pub fn run<F: Future>(&mut self, body: F) -> impl Future<Output = F::Output> {
+        self.open().run(body)
+    }
+
+    fn open(&mut self) -> &mut WriteScope {
+        let caches = Cache::for_writer(self.named.as_ref());
+        if !caches.is_empty() && Deferred::enclosing().is_none() {
+            self.with_connection.inspect(|writer| writer.warn_of_missing_scope());
+        }
+        let scope = WriteScope::open(self.with_connection.is_some());
+        defer(&scope, &caches, std::mem::take(&mut self.targets), self.again_after);
+        &mut self.running.insert((scope, caches)).0
+    }
+
+    pub async fn finish(self) {
+        if let Some((scope, caches)) = self.running {
+            defer(&scope, &caches, self.targets, self.again_after);
+            scope.close().await;
+        }
+    }
+}
+
+fn defer(scope: &WriteScope, caches: &[Cache], targets: Targets, again_after: Option<Duration>) {
+    for (cache, targets) in caches.iter().zip(std::iter::repeat_n(targets, caches.len())) {
+        scope.deferred.defer(cache, targets, again_after);
+    }
+}

@@ -1,0 +1,124 @@
+//! Compares the templates of `#[cache_evict]` with those of the readers.
+
+use super::catalog::{Named, definitions};
+use super::{Definition, PLACEHOLDER};
+
+#[doc(hidden)]
+pub struct Template {
+    pub text: &'static str,
+    /// The text with the names of its placeholders left out.
+    pub pattern: &'static str,
+    pub parts: &'static [Recipe],
+}
+
+/// How one placeholder is filled.
+#[doc(hidden)]
+pub struct Recipe {
+    pub name: &'static str,
+    /// The calls in its `with` expression.
+    pub calls: &'static [&'static str],
+    /// Those of them that the other side must make too.
+    pub needs: &'static [&'static str],
+    /// `None` if the signature does not show it.
+    pub is_list: Option<bool>,
+    /// Set by the `matches_reader` option.
+    pub is_exempt: bool,
+}
+
+/// One template of a `#[cache_evict]`.
+#[doc(hidden)]
+pub struct Evicts {
+    pub template: Template,
+    pub is_prefix: bool,
+    pub function: &'static str,
+    pub file: &'static str,
+    pub line: u32,
+}
+inventory::collect!(Evicts);
+
+/// Describes each writer that has a reader's template, but would render other keys from it.
+pub(crate) fn find_mismatched_writers() -> Option<String> {
+    let readers = definitions();
+    let describe = |writer| readers.iter().find_map(|reader| mismatch(writer, reader));
+    let mut all: Vec<String> = inventory::iter::<Evicts>().filter_map(describe).collect();
+    all.sort();
+    Some(all.join("\n")).filter(|all| !all.is_empty())
+}
+
+fn mismatch(writer: &Evicts, reader: &Definition) -> Option<String> {
+    let Template { text, pattern, parts } = writer.template;
+    let is_meant = |name: &&Template| {
+        name.pattern == pattern || (writer.is_prefix && name.pattern.starts_with(pattern))
+    };
+    let mut pairs =
+        reader.names.iter().filter(is_meant).flat_map(|name| parts.iter().zip(name.parts));
+    let (name, difference) =
+        pairs.find_map(|(ours, theirs)| Some((ours.name, difference(ours, theirs)?)))?;
+    Some(format!(
+        "`{}` ({}:{}) would not invalidate what `{}` ({}:{}) stores: for `<{name}>` in \"{text}\", \
+         {difference}; if both do give the same text, add `matches_reader({})` to the writer",
+        writer.function,
+        writer.file,
+        writer.line,
+        reader.function,
+        reader.file,
+        reader.line,
+        name.split('.').next().unwrap_or(name),
+    ))
+}
+
+fn difference(writer: &Recipe, reader: &Recipe) -> Option<String> {
+    let only_in = |a: &Recipe, b: &Recipe| a.needs.iter().find(|call| !b.calls.contains(call));
+    match (only_in(reader, writer), only_in(writer, reader), writer.is_list, reader.is_list) {
+        _ if writer.is_exempt => None,
+        (Some(call), ..) => {
+            Some(format!("only the reader calls `{call}`, so give both the same `with`"))
+        }
+        (_, Some(call), ..) => {
+            Some(format!("only the writer calls `{call}`, so give both the same `with`"))
+        }
+        (.., Some(true), Some(false) | None) => Some(format!(
+            "the writer has a list where the reader has one value, so add `each = {}`",
+            writer.name
+        )),
+        (.., Some(false), Some(true)) => {
+            Some("the reader has a list where the writer has one value".into())
+        }
+        _ => None,
+    }
+}
+
+/// Such a template may be meant for another service, so it is not an error.
+pub(crate) fn warn_of_unmatched_writers() {
+    let readers = definitions().into_iter().flat_map(|definition| definition.names);
+    let by_hand = inventory::iter::<Named>().map(|named| (named.0, named.0));
+    let known: Vec<(&str, &str)> =
+        readers.map(|name| (name.pattern, name.text)).chain(by_hand).collect();
+    for evicts @ Evicts { file, line, template, .. } in inventory::iter::<Evicts> {
+        let distances = known.iter().map(|(pattern, shown)| (distance(evicts, pattern), shown));
+        let advice = match distances.min() {
+            Some((0, _)) => continue,
+            Some((1..=2, nearest)) => format!("did you mean \"{nearest}\"?"),
+            _ => "it invalidates nothing unless another program does".into(),
+        };
+        tracing::warn!(
+            "#[cache_evict] at {file}:{line} names \"{}\", which no cached function uses; {advice}",
+            template.text,
+        );
+    }
+}
+
+/// The edits that would make `evicts` name keys of `pattern`.
+fn distance(evicts: &Evicts, pattern: &str) -> usize {
+    let (ours, theirs) = (evicts.template.pattern.split(':'), pattern.split(':'));
+    let count = ours.clone().count();
+    if count > theirs.clone().count() || (count < theirs.clone().count() && !evicts.is_prefix) {
+        return strsim::osa_distance(evicts.template.pattern, pattern);
+    }
+    let segment = |(at, (ours, theirs)): (usize, (&str, &str))| {
+        let unfinished = evicts.is_prefix && at + 1 == count && theirs.starts_with(ours);
+        let either_fits = ours == PLACEHOLDER || theirs == PLACEHOLDER;
+        if unfinished || either_fits { 0 } else { strsim::osa_distance(ours, theirs) }
+    };
+    ours.zip(theirs).enumerate().map(segment).sum()
+}

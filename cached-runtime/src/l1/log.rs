@@ -1,0 +1,49 @@
+//! The latest invalidations, so that a flight can tell whether a name has changed since it began.
+
+use std::collections::VecDeque;
+
+use hashlink::LinkedHashMap;
+
+use super::Hasher;
+use crate::key::Name;
+
+const NAMES: usize = 16_384;
+const PREFIXES: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Log {
+    /// Counts the invalidations so far.
+    pub position: u64,
+    /// The hash of a name and its latest invalidation, oldest first.
+    names: LinkedHashMap<u64, u64, Hasher>,
+    prefixes: VecDeque<(Name, u64)>,
+    /// Invalidations up to this position have been forgotten, and so match every name.
+    forgotten: u64,
+}
+
+impl Log {
+    pub fn add_name(&mut self, hash: u64) {
+        self.position += 1;
+        self.names.insert(hash, self.position);
+        if self.names.len() > NAMES {
+            self.forgotten =
+                self.forgotten.max(self.names.pop_front().map_or(0, |oldest| oldest.1));
+        }
+    }
+
+    pub fn add_prefix(&mut self, prefix: Name) {
+        self.position += 1;
+        self.prefixes.push_back((prefix, self.position));
+        if self.prefixes.len() > PREFIXES {
+            self.forgotten =
+                self.forgotten.max(self.prefixes.pop_front().map_or(0, |oldest| oldest.1));
+        }
+    }
+
+    pub fn has_since(&self, since: u64, name: &str, hash: u64) -> bool {
+        let mut prefixes = self.prefixes.iter().rev().take_while(|(_, at)| *at > since);
+        self.forgotten > since
+            || self.names.get(&hash).is_some_and(|at| *at > since)
+            || prefixes.any(|(prefix, _)| name.starts_with(&**prefix))
+    }
+}

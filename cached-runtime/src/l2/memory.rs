@@ -1,0 +1,214 @@
+//! The embedded L2.
+
+use std::fmt;
+use std::future::ready;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Answered, Backend, Cursor, Event, Listener, Op, Page, Pong, Reply, Session};
+use crate::clock::millis;
+use crate::codec::{HEAD_LEN, LEASE_AT, MAGIC};
+use crate::key::Name;
+
+/// The table's node and the allocations of the key and the value.
+const ITEM_OVERHEAD: usize = 208;
+
+/// An L2 in this process's memory, which drops the least recently used entries when it is full.
+///
+/// Clones share their data and their notices, so several [`Cache`](crate::Cache)s can meet in
+/// one test as instances of a service meet in Redis. Its clock is tokio's.
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Mutex<Data>>);
+
+impl MemoryStore {
+    /// A store that holds up to 256 MiB.
+    pub fn new() -> Self {
+        Self::with_capacity(256 << 20)
+    }
+
+    /// A store that holds up to this many bytes.
+    pub fn with_capacity(bytes: u64) -> Self {
+        Self(Arc::new(Mutex::new(Data {
+            items: LinkedHashMap::default(),
+            bytes: 0,
+            capacity: usize::try_from(bytes).unwrap_or(usize::MAX),
+            started: Instant::now(),
+            subscribers: Vec::new(),
+        })))
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").field("bytes", &self.0.lock().bytes).finish_non_exhaustive()
+    }
+}
+
+/// The namespace, and the key in it.
+type Place = (Name, Name);
+
+struct Item {
+    value: Bytes,
+    born: Instant,
+    expires: Instant,
+}
+
+struct Data {
+    /// The least recently used come first.
+    items: LinkedHashMap<Place, Item, foldhash::fast::RandomState>,
+    bytes: usize,
+    capacity: usize,
+    started: Instant,
+    subscribers: Vec<Weak<Subscriber>>,
+}
+
+fn weight(place: &Place, item: &Item) -> usize {
+    ITEM_OVERHEAD + place.1.len() + item.value.len()
+}
+
+impl Data {
+    fn apply(&mut self, place: Place, op: Op, now: Instant) -> Reply {
+        let found = self.items.to_back(&place).filter(|item| item.expires > now);
+        let item = match (op, found) {
+            (Op::Get(_), Some(item)) => return Reply::Found(item.value.clone()),
+            (Op::Create { value, ttl, .. }, None) => Item { value, born: now, expires: now + ttl },
+            (Op::Replace { expect, value, ttl, .. }, Some(item))
+                if item.value.starts_with(&expect) =>
+            {
+                Item { value, born: now, expires: now + ttl }
+            }
+            (Op::Patch { expect, value, ttl, .. }, Some(item))
+                if item.value.starts_with(&expect) =>
+            {
+                let after = item.value.get(LEASE_AT + value.len()..).unwrap_or_default();
+                let value = [&item.value[..LEASE_AT], &value, after].concat().into();
+                Item { value, born: item.born, expires: item.expires.max(now + ttl) }
+            }
+            (Op::Mark { value, ttl, .. }, None) => {
+                self.insert(place, Item { value: value.clone(), born: now, expires: now + ttl });
+                return Reply::Marked(value, Duration::ZERO);
+            }
+            (Op::Mark { ttl, .. }, Some(item)) if item.value.starts_with(&MAGIC) => {
+                item.expires = item.expires.max(now + ttl);
+                return Reply::Marked(item.value.clone(), now - item.born);
+            }
+            (_, Some(item)) => {
+                return Reply::Found(item.value.slice(..HEAD_LEN.min(item.value.len())));
+            }
+            (_, None) => return Reply::Absent,
+        };
+        self.insert(place, item);
+        Reply::Done
+    }
+
+    fn insert(&mut self, place: Place, item: Item) {
+        self.remove(&place);
+        self.bytes += weight(&place, &item);
+        self.items.insert(place, item);
+        self.trim(|data, _| data.bytes > data.capacity);
+    }
+
+    fn remove(&mut self, place: &Place) {
+        self.bytes -= self.items.remove(place).map_or(0, |item| weight(place, &item));
+    }
+
+    /// Drops the least recently used items while `must_go` says so.
+    fn trim(&mut self, must_go: impl Fn(&Self, &Item) -> bool) {
+        while let Some((place, _)) = self.items.front().filter(|(_, item)| must_go(self, item)) {
+            self.remove(&place.clone());
+        }
+    }
+}
+
+struct Subscriber {
+    namespace: Name,
+    listener: Listener,
+}
+
+struct MemorySession {
+    data: Arc<Mutex<Data>>,
+    own: Arc<Subscriber>,
+}
+
+impl Backend for MemoryStore {
+    fn connect<'a>(
+        &'a self,
+        prefix: &'a str,
+        listener: Listener,
+    ) -> Answered<'a, Box<dyn Session>> {
+        let own = Arc::new(Subscriber { namespace: prefix.into(), listener });
+        let subscribers = &mut self.0.lock().subscribers;
+        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&own));
+        Box::pin(ready(Ok(Box::new(MemorySession { data: self.0.clone(), own }) as _)))
+    }
+}
+
+impl MemorySession {
+    fn place(&self, key: &Name) -> Place {
+        (self.own.namespace.clone(), key.clone())
+    }
+}
+
+impl Session for MemorySession {
+    fn run(&self, ops: Vec<Op>) -> BoxFuture<'_, Vec<Reply>> {
+        let mut data = self.data.lock();
+        let now = Instant::now();
+        let replies = ops.into_iter().map(|op| data.apply(self.place(op.key()), op, now));
+        Box::pin(ready(replies.collect()))
+    }
+
+    fn delete<'a>(
+        &'a self,
+        keys: &'a [Name],
+        markers: &'a [Name],
+        notice: Option<Bytes>,
+    ) -> Answered<'a, ()> {
+        let mut data = self.data.lock();
+        for place in keys.iter().chain(markers).map(|key| self.place(key)) {
+            if data.items.get(&place).is_some_and(|item| item.value.starts_with(&MAGIC)) {
+                data.remove(&place);
+            }
+        }
+        let subscribers: Vec<_> = data.subscribers.iter().filter_map(Weak::upgrade).collect();
+        drop(data);
+        if let Some(notice) = notice {
+            for subscriber in subscribers.iter().filter(|s| s.namespace == self.own.namespace) {
+                (subscriber.listener)(Event::Notice(notice.clone()));
+            }
+        }
+        Box::pin(ready(Ok(())))
+    }
+
+    fn scan<'a>(&'a self, prefix: &'a str, suffix: &'a str, _: Cursor) -> Answered<'a, Page> {
+        let data = self.data.lock();
+        let ours = data.items.keys().filter(|place| place.0 == self.own.namespace);
+        let matching = ours.filter(|(_, key)| key.starts_with(prefix) && key.ends_with(suffix));
+        Box::pin(ready(Ok(Page {
+            keys: matching.map(|(_, key)| key.clone()).collect(),
+            next: None,
+        })))
+    }
+
+    fn ping(&self) -> Answered<'_, Pong> {
+        let mut data = self.data.lock();
+        let now = Instant::now();
+        data.trim(|_, item| item.expires <= now);
+        Box::pin(ready(Ok(Pong {
+            now: millis(now - data.started),
+            replication_id: Some(String::new()),
+        })))
+    }
+}

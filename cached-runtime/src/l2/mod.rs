@@ -1,0 +1,175 @@
+//! L2: the store that instances share. It knows nothing of leases, so that the protocol is written once.
+
+mod client;
+mod clock;
+mod memory;
+mod redis;
+mod supervisor;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+pub(crate) use client::{ClientSlot, L2Client, Ops, Replies, Unavailable};
+pub(crate) use clock::StoreClock;
+pub use memory::MemoryStore;
+pub(crate) use redis::{RedisStore, Tls};
+pub(crate) use supervisor::{Connection, Supervisor};
+
+use crate::cause::Cause;
+use crate::codec::Token;
+use crate::key::Name;
+
+/// A key for the library's own checks. No key part renders to it.
+pub(crate) const PROBE: &str = "%probe";
+
+pub(crate) type Answered<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+
+pub(crate) trait Backend: Send + Sync {
+    /// Returns once the subscription is confirmed, so that `listener` misses no later notice.
+    /// `prefix` is the namespace, and goes before every key.
+    fn connect<'a>(&'a self, prefix: &'a str, listener: Listener)
+    -> Answered<'a, Box<dyn Session>>;
+}
+
+/// One unbroken connection to a store. It never reconnects, and never sends anything twice.
+pub(crate) trait Session: Send + Sync {
+    /// One reply for each operation. Each is atomic, and they run in any order.
+    fn run(&self, ops: Vec<Op>) -> BoxFuture<'_, Vec<Reply>>;
+
+    /// Deletes those keys that start with the magic, then the markers, then publishes.
+    /// Each step runs only after the one before it has succeeded.
+    fn delete<'a>(
+        &'a self,
+        keys: &'a [Name],
+        markers: &'a [Name],
+        notice: Option<Bytes>,
+    ) -> Answered<'a, ()>;
+
+    /// One page of the keys that start with `prefix` and end with `suffix`.
+    fn scan<'a>(&'a self, prefix: &'a str, suffix: &'a str, from: Cursor) -> Answered<'a, Page>;
+
+    /// Succeeds only if the store takes writes and the subscription is alive.
+    fn ping(&self) -> Answered<'_, Pong>;
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    /// Gives `Found` or `Absent`.
+    Get(Name),
+    /// Like `Get`, but only the first `HEAD_LEN` bytes.
+    Peek(Name),
+    /// Sets an absent key. Gives `Done`, or what `Peek` would.
+    Create { key: Name, value: Bytes, ttl: Duration },
+    /// Sets a key whose value starts with `expect`. Gives `Done`, or what `Peek` would.
+    Replace { key: Name, expect: Bytes, value: Bytes, ttl: Duration },
+    /// Like `Replace`, but writes only from `LEASE_AT`, and never shortens the key's life.
+    Patch { key: Name, expect: Bytes, value: Bytes, ttl: Duration },
+    /// Sets an absent key to `value` and its time of birth; extends one that has the magic.
+    /// Gives `Marked`, or `Found` for a foreign value.
+    Mark { key: Name, value: Bytes, ttl: Duration },
+}
+
+impl Op {
+    /// Gets the marker at `key`, or makes it with a new token.
+    pub fn mark(key: Name, ttl: Duration) -> Self {
+        Self::Mark { key, value: Bytes::copy_from_slice(&Token::new().prefix()), ttl }
+    }
+
+    pub fn key(&self) -> &Name {
+        match self {
+            Self::Get(key) | Self::Peek(key) => key,
+            Self::Create { key, .. } | Self::Replace { key, .. } => key,
+            Self::Patch { key, .. } | Self::Mark { key, .. } => key,
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Replace { key, value, .. } => key.len() + value.len(),
+            other => other.key().len(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Reply {
+    Done,
+    /// `Get` also says this of a key that holds no string.
+    Absent,
+    Found(Bytes),
+    /// The marker without its time of birth, and its age by the store's clock.
+    Marked(Bytes, Duration),
+    Failed(Box<StoreError>),
+}
+
+impl Reply {
+    /// The token of the marker that a `Get` has found.
+    pub fn token(&self) -> Option<Token> {
+        let Self::Found(marker) = self else { return None };
+        Token::read(marker)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    node: usize,
+    at: u64,
+}
+
+pub(crate) struct Page {
+    pub keys: Vec<Name>,
+    pub next: Option<Cursor>,
+}
+
+pub(crate) struct Pong {
+    /// The store's clock, in milliseconds.
+    pub now: u64,
+    /// Changes whenever deleted keys may have come back. `None` if the store will not say.
+    pub replication_id: Option<String>,
+}
+
+pub(crate) type Listener = Arc<dyn Fn(Event) + Send + Sync>;
+
+pub(crate) enum Event {
+    Notice(Bytes),
+    /// Redis's key tracking saw some client write these.
+    Changed(Vec<Name>),
+    /// Events were lost, but more will come.
+    Gap,
+    /// The session is over. Only the supervisor gets this.
+    Lost(StoreError),
+    /// A new session is about to be used. The flag is set if L2 may have lost writes meanwhile.
+    Connected(bool),
+    /// The breaker has opened.
+    Unavailable,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{detail}")]
+pub(crate) struct StoreError {
+    /// Whether the configuration is at fault, so that waiting will not help.
+    pub is_permanent: bool,
+    /// May quote a key, though never a password.
+    pub detail: Cause,
+    /// Safe to log.
+    pub summary: String,
+}
+
+impl StoreError {
+    pub fn outage(cause: impl Into<String>) -> Self {
+        let summary = cause.into();
+        Self { is_permanent: false, detail: summary.clone().into(), summary }
+    }
+
+    pub fn caused_by(mut self, original: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.detail.original = Some(Arc::new(original));
+        self
+    }
+
+    pub fn permanent(cause: impl Into<String>) -> Self {
+        Self { is_permanent: true, ..Self::outage(cause) }
+    }
+}

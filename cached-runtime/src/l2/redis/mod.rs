@@ -1,0 +1,42 @@
+//! The Redis store: a single server, a Sentinel's primary, or a Cluster.
+
+mod command;
+mod discover;
+mod error;
+mod listen;
+mod node;
+mod session;
+mod target;
+mod tls;
+mod topology;
+
+use std::sync::Arc;
+
+pub(crate) use tls::Tls;
+
+use super::{Answered, Backend, Listener, Session, StoreError};
+use session::RedisSession;
+use target::Target;
+
+pub(crate) struct RedisStore {
+    target: Arc<Target>,
+    tracking: bool,
+}
+
+impl RedisStore {
+    pub fn new(url: &str, tls: &Tls, tracking: bool) -> Result<Self, StoreError> {
+        Ok(Self { target: Arc::new(Target::parse(url, tls)?), tracking })
+    }
+}
+
+impl Backend for RedisStore {
+    fn connect<'a>(
+        &'a self,
+        prefix: &'a str,
+        listener: Listener,
+    ) -> Answered<'a, Box<dyn Session>> {
+        Box::pin(
+            async move { Ok(Box::new(RedisSession::connect(self, prefix, listener).await?) as _) },
+        )
+    }
+}

@@ -1,0 +1,149 @@
+//! The load that a task is running. It collects what the loader's value is built from.
+
+use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::instance::{FunctionState, Instance};
+use crate::codec::{MAX_DEPENDENCIES, Token};
+use crate::function::other_spellings;
+use crate::key::{Key, MissedKey, Name};
+use crate::l1::SlowPathGuard;
+
+/// Each entry of a batch depends on all that its loader read, so the product needs a limit.
+const MAX_LINKS: usize = 100_000;
+
+tokio::task_local! {
+    static LOAD: Arc<LoadContext>;
+}
+
+/// Declares that the value being loaded is built from `name`, so that invalidating that name
+/// drops it. Call it inside a cached function, for names that only the query reveals.
+///
+/// It does nothing outside a load. A task is inside its parent's load only if it comes from
+/// [`spawn`](crate::spawn) or [`inherit`](crate::inherit).
+pub fn depends_on(name: impl Into<Key>) {
+    let Some(load) = LoadContext::current() else { return };
+    let Key(name) = name.into();
+    let names = other_spellings(&name, false).into_iter().chain([name]);
+    load.depend_on(&Vec::from_iter(names.map(|name| (name, None))));
+}
+
+/// How a load came by the data behind one name.
+#[derive(Default)]
+pub(super) struct ObservedDependency {
+    /// Tokens that the name's marker had before some of the data was read.
+    pub read_under: SmallVec<[Token; 1]>,
+    /// Whether some was read with no look at the marker first.
+    pub read_unguarded: bool,
+}
+
+/// What a loader has used.
+#[derive(Default)]
+pub(super) struct Observed {
+    pub dependencies: BTreeMap<Name, ObservedDependency>,
+    /// Set if there were too many to list.
+    pub is_incomplete: bool,
+    /// When the first of the cached answers ends.
+    pub ends: Option<Instant>,
+    /// Whether there were rows that may not be committed, which only this caller may see.
+    pub is_private: bool,
+}
+
+pub(crate) struct LoadContext {
+    pub(super) instance: Arc<Instance>,
+    pub(super) function: Arc<FunctionState>,
+    pub(super) keys: SmallVec<[Arc<MissedKey>; 1]>,
+    pub(super) key_names: OnceLock<HashSet<Name>>,
+    /// The load whose loader started this one, on any cache.
+    pub(super) outer: Option<Arc<LoadContext>>,
+    pub(super) is_reload: bool,
+    /// Whether this load, or one round it, can store its value in L2.
+    pub(super) may_fill_l2: bool,
+    /// How long a marker must last for this load's entries, and those of the loads round it.
+    pub(super) marker_life: Duration,
+    /// `None` once the load has ended, which a spawned task can outlive.
+    pub(super) observed: Mutex<Option<Observed>>,
+}
+
+impl LoadContext {
+    pub fn current() -> Option<Arc<Self>> {
+        let mut loads = std::iter::successors(LOAD.try_get().ok(), |load| load.outer.clone());
+        loads.find(|load| load.observed.lock().is_some())
+    }
+
+    /// Polls the loader as this load.
+    pub fn enter(self: &Arc<Self>, poll: impl FnOnce()) {
+        let _slow_path = SlowPathGuard::enter();
+        LOAD.sync_scope(self.clone(), poll);
+    }
+
+    /// Those on `instance` of this load and the running loads round it, innermost first.
+    pub(super) fn on<'a>(&'a self, instance: &'a Arc<Instance>) -> impl Iterator<Item = &'a Self> {
+        std::iter::successors(Some(self), |load| load.outer.as_deref())
+            .filter(|load| Arc::ptr_eq(&load.instance, instance) && load.observed.lock().is_some())
+    }
+
+    pub(super) fn is_loading(&self, name: &Name) -> bool {
+        match &self.keys[..] {
+            [only] => only.name == *name,
+            all => self
+                .key_names
+                .get_or_init(|| all.iter().map(|key| key.name.clone()).collect())
+                .contains(name),
+        }
+    }
+
+    /// Makes this load, and those round it on the same cache, depend on `names`.
+    pub(super) fn depend_on(&self, names: &[(Name, Option<Token>)]) {
+        for load in self.on(&self.instance) {
+            let limit = MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1));
+            let Some(observed) = &mut *load.observed.lock() else { continue };
+            for (name, token) in names {
+                if observed.dependencies.len() >= limit && !observed.dependencies.contains_key(name)
+                {
+                    observed.is_incomplete = true;
+                    break;
+                }
+                let dependency = observed.dependencies.entry(name.clone()).or_default();
+                match token {
+                    Some(token) if dependency.read_under.contains(token) => {}
+                    Some(token) => dependency.read_under.push(*token),
+                    None => dependency.read_unguarded = true,
+                }
+            }
+        }
+    }
+
+    /// Keeps this load's value for no longer than until `end`.
+    pub fn end_by(&self, end: Instant) {
+        if let Some(Observed { ends, .. }) = &mut *self.observed.lock() {
+            *ends = Some(ends.map_or(end, |earlier| earlier.min(end)));
+        }
+    }
+
+    pub(super) fn make_private(&self) {
+        self.observed.lock().iter_mut().for_each(|observed| observed.is_private = true);
+    }
+
+    /// If this is a background reload for which `has_context` is false, discards its value, and
+    /// leaves the function's later reloads to its callers.
+    pub fn check_reload_context(&self, has_context: impl FnOnce() -> bool) {
+        if self.is_reload && !catch_unwind(AssertUnwindSafe(has_context)).unwrap_or(false) {
+            self.end_by(Instant::now());
+            if !self.function.reloads_in_caller.swap(true, Relaxed) {
+                tracing::warn!(
+                    template = self.function.template,
+                    "`with` or `cache` gives something else in a background task, so \
+                     `stale_while_revalidate` is off; pass the task-local as an argument"
+                );
+            }
+        }
+    }
+}

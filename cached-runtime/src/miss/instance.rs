@@ -1,0 +1,130 @@
+//! What all calls on one cache share.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::lease::Leases;
+use crate::function::{Definition, Options};
+use crate::invalidation::Invalidator;
+use crate::l1::L1;
+use crate::l2::ClientSlot;
+use crate::limits::Limits;
+use crate::stats::{Counters, FamilyStats, Throttle};
+
+/// Which levels a cache uses. Invalidations and notices go on in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Process memory, then L2.
+    #[default]
+    Both,
+    /// Calls neither read nor fill L2.
+    L1Only,
+    /// Process memory is emptied, and stays empty.
+    L2Only,
+    /// Every call runs its loader, within the function's load limits.
+    Off,
+}
+
+/// One function's state in one cache.
+pub(crate) struct FunctionState {
+    pub template: &'static str,
+    pub counters: Arc<Counters>,
+    pub limits: Option<Limits>,
+    /// How many of its latest reads in a row have found no key in L2.
+    pub absences: AtomicU8,
+    /// Set once a background reload has lacked its caller's context.
+    pub reloads_in_caller: AtomicBool,
+    pub size_warning: Throttle,
+    pub lossy_error: Once,
+}
+
+pub(crate) struct Instance {
+    pub l1: Arc<L1>,
+    pub l2: Arc<ClientSlot>,
+    pub invalidator: Arc<Invalidator>,
+    pub leases: Arc<Leases>,
+    /// One permit for each background reload that may run.
+    pub(super) reloads: Arc<Semaphore>,
+    pub(super) uses_l2: AtomicBool,
+    jitter: f64,
+    /// By the address of the `Definition`.
+    functions: RwLock<HashMap<usize, Arc<FunctionState>, foldhash::fast::RandomState>>,
+}
+
+impl Instance {
+    pub fn new(invalidator: Arc<Invalidator>, jitter: f64, max_reloads: usize) -> Self {
+        Self {
+            l1: invalidator.l1.clone(),
+            l2: invalidator.l2.clone(),
+            leases: Leases::new(invalidator.l2.clone()),
+            invalidator,
+            reloads: Semaphore::new(max_reloads.min(Semaphore::MAX_PERMITS)).into(),
+            uses_l2: AtomicBool::new(true),
+            jitter,
+            functions: RwLock::default(),
+        }
+    }
+
+    pub fn mode(&self) -> Mode {
+        match (self.l1.is_enabled(), self.uses_l2.load(Relaxed)) {
+            (true, true) => Mode::Both,
+            (true, false) => Mode::L1Only,
+            (false, true) => Mode::L2Only,
+            (false, false) => Mode::Off,
+        }
+    }
+
+    pub fn set_mode(&self, mode: Mode) {
+        let mut l1 = self.l1.lock();
+        self.uses_l2.store(matches!(mode, Mode::Both | Mode::L2Only), Relaxed);
+        l1.set_enabled(matches!(mode, Mode::Both | Mode::L1Only));
+    }
+
+    /// Jitter only shortens, so that a TTL stays an upper bound.
+    pub(super) fn jittered(&self, ttl: Duration) -> Duration {
+        let nanos = ttl.as_nanos() as u64;
+        Duration::from_nanos(
+            nanos.saturating_sub((nanos as f64 * self.jitter * fastrand::f64()) as u64),
+        )
+    }
+
+    pub(super) fn state_of(
+        &self,
+        function: &'static Definition,
+        options: &Options,
+    ) -> Arc<FunctionState> {
+        let address = std::ptr::from_ref(function).addr();
+        if let Some(state) = self.functions.read().get(&address) {
+            return state.clone();
+        }
+        let mut functions = self.functions.write();
+        // Functions that share a template share their figures.
+        let twin = functions.values().find(|other| other.template == function.template);
+        let state = FunctionState {
+            template: function.template,
+            counters: twin.map(|twin| twin.counters.clone()).unwrap_or_default(),
+            limits: Limits::of(options),
+            absences: AtomicU8::new(0),
+            reloads_in_caller: AtomicBool::new(false),
+            size_warning: Throttle::default(),
+            lossy_error: Once::new(),
+        };
+        functions.entry(address).or_insert(state.into()).clone()
+    }
+
+    pub fn family_stats(&self) -> Vec<FamilyStats> {
+        let functions = self.functions.read();
+        let mut all: Vec<_> = functions.values().map(|f| f.counters.snapshot(f.template)).collect();
+        all.sort_by_key(|stats| stats.template);
+        all.dedup_by_key(|stats| stats.template);
+        all
+    }
+}

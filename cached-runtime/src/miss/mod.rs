@@ -1,0 +1,1018 @@
+//! The miss path: all that happens to a call that did not find its value in L1.
+//!
+//! ```text
+//! acquire ─ 1. join a flight, or lead one ───── another caller's value
+//!           2. read L2 ──────────────────────── a stored value
+//!           3. wait for a lease, or claim it
+//!           4. wait for the load limits ─────── a refusal
+//!           a `Permit`, under which the caller runs its loader
+//! fill ──── 5. check the dependencies that the loader revealed
+//!           6. store in L2, if the key still has its token
+//!           7. keep in L1, if the flight is still attached
+//! ```
+//!
+//! If an invalidation overtakes the load, it deletes the key in L2, and the token with it, so
+//! step 6 is refused. On each instance that hears of it, it also detaches the flight, so later
+//! callers do not join it in step 1, and step 7 keeps nothing. The loader's own caller still gets
+//! the value: its call began before the invalidation.
+//!
+//! A single call is a batch of one key. Nothing here is generic, or sees the loader.
+//! `docs/internals.md` defines the words, and lists what goes wrong without each rule.
+
+mod access;
+mod context;
+mod instance;
+mod lease;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::Span;
+
+pub(crate) use context::LoadContext;
+pub use context::depends_on;
+pub(crate) use instance::Instance;
+pub use instance::Mode;
+
+use crate::clock::millis;
+use crate::codec::{Body, Cacheable, Header, MAX_DEPENDENCIES, Nothing, Summary, Uncacheable};
+use crate::codec::{Payload, Unstorable, Value, ValueType, marker_of};
+use crate::function::{Expiry, Instantiation, Options};
+use crate::key::{MissedKey, Name};
+use crate::l1::{Answer, Leader, Lifetime, Outcome};
+use crate::l2::{Op, Ops, Reply, Unavailable};
+use crate::limits::Overloaded;
+use access::{L2Access, Markers};
+use context::Observed;
+use instance::FunctionState;
+use lease::{Remote, TOKEN_LIFE};
+
+/// How many loads of one key may run after each failure. After the last, all of them.
+const WAVES: [usize; 4] = [1, 1, 2, 16];
+/// The retry slot of background reloads, which no caller joins.
+const RELOAD_SLOT: usize = usize::MAX;
+/// A batch waits for overlapping flights this often, and then leads whatever is left.
+const BATCH_ROUNDS: usize = 3;
+/// A call waits for this many holders, and loses this many claims, before it loads anyway.
+const HOLDERS: usize = 2;
+const LOST_CLAIMS: usize = 4;
+/// After this many absent keys in a row, a function claims without reading first.
+const ABSENCES: u8 = 8;
+const LARGE_VALUE: usize = 512 << 10;
+
+/// One item for each key of a call.
+pub(crate) type PerKey<T> = SmallVec<[T; 1]>;
+
+/// What a call asks for, besides its keys.
+pub(crate) struct Request {
+    pub function: &'static Instantiation,
+    pub options: Options,
+    pub value_type: ValueType,
+    /// Whether the function has a way to return "nothing".
+    pub is_nullable: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Answer,
+    /// A background reload: it waits for nobody, and nobody waits for it.
+    Reload,
+    /// The cache is not used, but the load limits still hold.
+    LimitOnly,
+    /// Straight to the loader. An enclosing load still comes to depend on the keys.
+    Bypass,
+    /// The same for a loader that asks for its own key, whose value may still be stored.
+    Recursion,
+}
+
+/// How far one key has got.
+enum KeyState {
+    /// It has no flight. `failures` counts the flights that have failed this call.
+    Unanswered {
+        failures: usize,
+        retry_slot: usize,
+    },
+    Leading(Leading),
+    Answered(Value),
+}
+
+/// The lease is dropped before the flight, so that a follower who takes over finds it released.
+struct Leading {
+    remote: Remote,
+    leader: Leader,
+    /// False after repeated failures, when the lease's holder is likely meant to run beside us.
+    waits_for_lease: bool,
+    /// The dependencies of an entry that was of no use. The load will likely have them too.
+    likely: Vec<Name>,
+}
+
+impl KeyState {
+    fn leading(leader: Leader, waits_for_lease: bool) -> Self {
+        Self::Leading(Leading {
+            remote: Remote::Absent,
+            leader,
+            waits_for_lease,
+            likely: Vec::new(),
+        })
+    }
+}
+
+pub(crate) enum Acquired {
+    /// A value for each key. If it was stale, the reload that should follow.
+    Values(PerKey<Value>, Option<Box<Reload>>),
+    Permit(Box<Permit>),
+    /// The call has queued for `shed_after`.
+    Refused,
+}
+
+/// One call that has missed L1. Dropping it gives up its flights and leases.
+pub(crate) struct Miss {
+    instance: Arc<Instance>,
+    state: Arc<FunctionState>,
+    request: Request,
+    keys: PerKey<(Arc<MissedKey>, KeyState)>,
+    /// The load whose loader made this call.
+    outer: Option<Arc<LoadContext>>,
+    l2: L2Access,
+    pub span: Span,
+}
+
+impl Miss {
+    pub fn new(
+        instance: Arc<Instance>,
+        request: Request,
+        keys: PerKey<Arc<MissedKey>>,
+    ) -> Box<Self> {
+        let state = instance.state_of(request.function.definition, &request.options);
+        let client = instance.l2.client().filter(|_| instance.uses_l2.load(Relaxed));
+        let unanswered = |key| (key, KeyState::Unanswered { failures: 0, retry_slot: 0 });
+        Box::new(Self {
+            instance,
+            request,
+            keys: keys.into_iter().map(unanswered).collect(),
+            outer: LoadContext::current(),
+            l2: L2Access { client, counters: state.counters.clone() },
+            span: tracing::info_span!("cache_miss", template = state.template),
+            state,
+        })
+    }
+
+    pub fn ensure_table<V: Cacheable>(&self) {
+        self.instance.l1.ensure_table::<V>(self.request.function, &self.state.counters);
+    }
+
+    /// Answers the keys that it can, and gets permission to load the rest.
+    pub async fn acquire(mut self: Box<Self>) -> Acquired {
+        self.choose_purpose();
+        if self.enclosing().next().is_some() {
+            Box::pin(self.become_a_dependency()).await;
+        }
+        let mut wants_reload = false;
+        if self.request.purpose == Purpose::Answer {
+            if self.join_or_lead().await.is_err() {
+                return self.refuse();
+            }
+            // Without L2, the load simply goes ahead.
+            wants_reload = self.read_or_claim().await.unwrap_or(false);
+        } else {
+            self.limit_outer(Instant::now());
+        }
+        if self.keys.iter().any(|(_, state)| !matches!(state, KeyState::Answered(_))) {
+            return self.admit().await;
+        }
+        let values = self.take_values();
+        Acquired::Values(values, wants_reload.then(|| Reload::new(self)).flatten())
+    }
+
+    fn choose_purpose(&mut self) {
+        let names = || self.keys.iter().flat_map(|(key, _)| key.names());
+        let is_private = self.may_see_uncommitted(names());
+        self.outer.iter().filter(|_| is_private).for_each(|outer| outer.make_private());
+        if self.enclosing().any(|load| self.keys.iter().any(|(key, _)| load.is_loading(&key.name)))
+        {
+            // A loader that asks for its own key would wait for itself.
+            self.request.purpose = Purpose::Recursion;
+        } else if self.request.purpose == Purpose::Answer
+            && (is_private || self.instance.mode() == Mode::Off)
+        {
+            self.request.purpose = Purpose::LimitOnly;
+        }
+    }
+
+    /// Makes the enclosing loads depend on this call's keys. Their markers are made before any
+    /// data is read, so that an invalidation from now on changes them.
+    async fn become_a_dependency(&mut self) {
+        let names = Vec::from_iter(self.keys.iter().flat_map(|(key, _)| key.names()).cloned());
+        let is_worth_marking = self.outer_may_fill_l2() && names.len() <= MAX_DEPENDENCIES;
+        let marked = if is_worth_marking { names.clone() } else { Vec::new() };
+        let markers = self.l2.mark(marked, self.marker_life()).await;
+        let with_token = |name: Name| (name.clone(), markers.get(&name).map(|marker| marker.0));
+        let names = Vec::from_iter(names.into_iter().map(with_token));
+        self.enclosing().next().inspect(|load| load.depend_on(&names));
+    }
+
+    // Step 1: one load for each key on this instance.
+
+    /// Leaves each key answered or led. A call leads nothing while it waits, so two batches
+    /// cannot wait for each other.
+    async fn join_or_lead(&mut self) -> Result<(), Overloaded> {
+        // A value for L2 must not be built from this instance's memory, because the notice of
+        // an invalidation could still be on its way here.
+        let trusts_memory = !self.outer_may_fill_l2();
+        let mut called = None;
+        for round in 0.. {
+            if trusts_memory {
+                self.answer_from_memory();
+            }
+            let (now, mut followed) = (Instant::now(), PerKey::new());
+            {
+                let mut l1 = self.instance.l1.lock();
+                called.get_or_insert(l1.invalidations());
+                for (at, (key, state)) in self.keys.iter().enumerate().filter(|_| trusts_memory) {
+                    if let KeyState::Unanswered { failures, retry_slot } = *state
+                        && failures < WAVES.len()
+                        && (self.keys.len() == 1 || round < BATCH_ROUNDS + failures)
+                    {
+                        followed.extend(
+                            l1.follow(key, retry_slot, now).map(|joined| (at, failures, joined)),
+                        );
+                    }
+                }
+                // The flight exists before L2 is read, so no invalidation can slip between the two.
+                let deadline = self.deadline_to_start_loading(now);
+                for (key, state) in self.keys.iter_mut().filter(|_| followed.is_empty()) {
+                    if let KeyState::Unanswered { failures, retry_slot } = *state {
+                        *state = KeyState::leading(
+                            l1.lead(&self.instance.l1, key, retry_slot, deadline),
+                            failures < 2,
+                        );
+                    }
+                }
+            }
+            if followed.is_empty() {
+                break;
+            }
+            self.state.counters.waits.add(followed.len() as u64);
+            for (at, failures, (flight, number)) in followed {
+                match Box::pin(flight.wait(called.unwrap_or_default())).await {
+                    Outcome::Answered(answer, _) if !self.may_see_uncommitted(answer.names()) => {
+                        self.take_answer(at, answer, None);
+                    }
+                    Outcome::Answered(..) | Outcome::Failed => {
+                        let retry_slot = WAVES.get(failures + 1).map_or(0, |width| number % width);
+                        self.keys[at].1 =
+                            KeyState::Unanswered { failures: failures + 1, retry_slot };
+                    }
+                    Outcome::Shed => return Err(Overloaded),
+                    Outcome::Retry => {}
+                }
+            }
+        }
+        // An earlier flight may have ended between the last look and the start of ours.
+        if trusts_memory {
+            self.answer_from_memory();
+        }
+        Ok(())
+    }
+
+    /// From L1, or from the filter of known keys.
+    fn answer_from_memory(&mut self) {
+        for at in 0..self.keys.len() {
+            let (key, KeyState::Unanswered { .. } | KeyState::Leading(_)) = &self.keys[at] else {
+                continue;
+            };
+            let found = self.instance.l1.get(&key.packed, &self.request.options);
+            let found = found.filter(|answer| !self.may_see_uncommitted(answer.names()));
+            if let Some(answer) = found.or_else(|| self.known_to_be_missing(key)) {
+                self.take_answer(at, answer, None);
+            }
+        }
+    }
+
+    fn known_to_be_missing(&self, key: &MissedKey) -> Option<Answer> {
+        let Request { function, options, is_nullable, .. } = &self.request;
+        // Without notices, a row that another instance inserts would stay unknown.
+        let is_missing = *is_nullable
+            && self.instance.invalidator.filters.rule_out(function.definition.pattern, &key.name)
+            && self.instance.l2.is_subscribed();
+        is_missing.then(|| {
+            self.state.counters.null_hits.add(1);
+            let (value, fresh_until) =
+                (Arc::new(Nothing::None), Instant::now() + options.max_age(true));
+            Answer { value, is_null: true, dependencies: Vec::new(), fresh_until }
+        })
+    }
+
+    /// Leaves a leader the time to give up on another instance and start its own load.
+    fn deadline_to_start_loading(&self, now: Instant) -> Instant {
+        now + self.request.options.max_wait + 2 * self.instance.l2.timeout
+    }
+
+    // Steps 2 and 3: one load for each key across instances.
+
+    /// Leaves each key answered or leased, as far as it can. True if an answer was stale, and
+    /// nobody is reloading it.
+    async fn read_or_claim(&mut self) -> Result<bool, Unavailable> {
+        if self.request.options.l2_ttl.is_zero() || self.open_keys(|_| true).is_empty() {
+            return Ok(false);
+        }
+        self.l2.now()?;
+        self.wait_for_own_invalidations().await?;
+        let is_reload = self.request.purpose == Purpose::Reload;
+        let serves_stale = !is_reload && !self.state.reloads_in_caller.load(Relaxed);
+        let grace =
+            if serves_stale { self.request.options.stale_while_revalidate } else { Duration::ZERO };
+        let give_up = Instant::now() + self.request.options.max_wait;
+        let mut should_skip_read =
+            !is_reload && self.keys.len() == 1 && self.state.absences.load(Relaxed) >= ABSENCES;
+        let (mut holders, mut lost_claims) = (0, 0);
+        loop {
+            let wants_reload =
+                !std::mem::take(&mut should_skip_read) && self.read_l2(grace).await?;
+            if self.open_keys(|_| true).is_empty() {
+                return Ok(wants_reload);
+            }
+            let now = self.l2.now()?;
+            let held =
+                self.open_keys(|key| key.waits_for_lease && key.remote.holder(now).is_some());
+            let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
+            if is_patient && !held.is_empty() && Instant::now() < give_up {
+                self.state.counters.waits.add(held.len() as u64);
+                Box::pin(self.poll_leases(held, give_up)).await?;
+                holders += 1;
+            } else if Box::pin(self.claim()).await? || !is_patient {
+                return Ok(false);
+            } else {
+                // Waiting with some leases in hand could deadlock two batches.
+                let leased =
+                    leading(&mut self.keys).filter(|key| matches!(key.remote, Remote::Leased(_)));
+                leased.for_each(|key| key.remote = Remote::Absent);
+                lost_claims += 1;
+            }
+        }
+    }
+
+    /// L2 may still hold what this instance has invalidated. A key is confirmed within a round
+    /// trip, which is worth waiting for. A prefix is not, so its keys are loaded without L2.
+    async fn wait_for_own_invalidations(&mut self) -> Result<(), Unavailable> {
+        let (invalidator, mut awaited) = (&self.instance.invalidator, None);
+        for (key, state) in &mut self.keys {
+            match (state, invalidator.pending(&key.name)) {
+                (KeyState::Leading(key), Some(receipt)) if receipt.needs_a_scan() => {
+                    key.remote = Remote::Unusable
+                }
+                (KeyState::Leading(_), Some(receipt)) => {
+                    awaited = Some(receipt.and(awaited.unwrap_or_default()))
+                }
+                _ => {}
+            }
+        }
+        if let Some(receipt) = awaited
+            && Box::pin(timeout(self.instance.l2.timeout, invalidator.confirmed(receipt))).await
+                != Ok(true)
+        {
+            self.l2.client = None;
+        }
+        self.l2.now().map(drop)
+    }
+
+    /// Answers the keys whose entries are fresh, or stale for less than `grace`. True if one was
+    /// stale, and nobody is reloading it.
+    async fn read_l2(&mut self, grace: Duration) -> Result<bool, Unavailable> {
+        let open = self.open_keys(|_| true);
+        let replies = self
+            .l2
+            .run(open.iter().map(|at| Op::Get(self.keys[*at].0.name.clone())).collect())
+            .await?;
+        let (now, read_at, mut entries) = (self.l2.now()?, Instant::now(), PerKey::new());
+        for (at, reply) in open.into_iter().zip(replies) {
+            let absences = self.state.absences.load(Relaxed);
+            let counted = if reply == Reply::Absent { ABSENCES.min(absences + 1) } else { 0 };
+            if counted != absences {
+                self.state.absences.store(counted, Relaxed);
+            }
+            let Some(body) = self.note_entry(at, &reply) else { continue };
+            let fresh_for = body.time_left(now, self.request.options.max_age(body.is_null), grace);
+            let is_usable =
+                !self.may_see_uncommitted(body.dependencies.iter().map(|(name, _)| name));
+            entries.extend(fresh_for.filter(|_| is_usable).map(|fresh_for| (at, body, fresh_for)));
+        }
+        if entries.iter().any(|(_, body, _)| !body.dependencies.is_empty()) {
+            Box::pin(self.drop_outdated(&mut entries)).await?;
+        }
+        let mut wants_reload = false;
+        for (at, Body { is_null, dependencies, payload, .. }, fresh_for) in entries {
+            let (counters, decoded) =
+                (&self.state.counters, self.request.value_type.decode(&payload));
+            let is_returnable =
+                |(value, _): &(Value, usize)| self.request.is_nullable || !value.is::<Nothing>();
+            let Some((value, bytes)) = decoded.filter(is_returnable) else {
+                counters.mismatches.add(1);
+                continue;
+            };
+            if fresh_for.is_zero() {
+                counters.stale_answers.add(1);
+                wants_reload = self.open_keys(|key| key.remote.holder(now).is_none()).contains(&at);
+            } else if self.request.purpose == Purpose::Answer {
+                counters.l2_hits.add(1);
+                counters.null_hits.add(is_null.into());
+            }
+            let dependencies =
+                dependencies.into_iter().map(|(name, token)| (name, Some(token))).collect();
+            let answer = Answer { value, is_null, dependencies, fresh_until: read_at + fresh_for };
+            self.take_answer(at, answer, Some(bytes));
+        }
+        Ok(wants_reload)
+    }
+
+    /// Records what a read has shown under a key. Gives its entry, if this function wrote one.
+    fn note_entry(&mut self, at: usize, reply: &Reply) -> Option<Body> {
+        let (missed, KeyState::Leading(key)) = &mut self.keys[at] else { return None };
+        key.remote = Remote::from_reply(reply);
+        let (Remote::Present(_), Reply::Found(entry)) = (&key.remote, reply) else { return None };
+        let body = Body::read(entry, Some(missed.seed));
+        self.state.counters.mismatches.add((body.is_none() && Body::is_in(entry)).into());
+        key.likely =
+            body.iter().flat_map(|body| &body.dependencies).map(|(name, _)| name.clone()).collect();
+        body
+    }
+
+    /// An entry records the token of each dependency's marker, and invalidating a name deletes its
+    /// marker. So an entry is outdated once any of its markers has changed or gone.
+    async fn drop_outdated(
+        &mut self,
+        entries: &mut PerKey<(usize, Body, Duration)>,
+    ) -> Result<(), Unavailable> {
+        let mut names = Vec::from_iter(
+            entries.iter().flat_map(|(_, body, _)| &body.dependencies).map(|d| d.0.clone()),
+        );
+        names.sort_unstable();
+        names.dedup();
+        // L2 may still have the marker of a name that this instance has invalidated.
+        names.retain(|name| self.instance.invalidator.pending(name).is_none());
+        let markers =
+            self.l2.run(names.iter().map(|name| Op::Get(marker_of(name))).collect()).await?;
+        let current = |name: &Name| markers[names.binary_search(name).ok()?].token();
+        entries.retain(|(_, body, _)| {
+            body.dependencies.iter().all(|(name, token)| current(name) == Some(*token))
+        });
+        Ok(())
+    }
+
+    /// Reads the headers of `held` again and again, until each has lost the holder that it has now.
+    async fn poll_leases(
+        &mut self,
+        mut held: PerKey<usize>,
+        give_up: Instant,
+    ) -> Result<(), Unavailable> {
+        let started = Instant::now();
+        while !held.is_empty() && Instant::now() < give_up {
+            // A sixteenth of the time so far adds little to the wait, and little to Redis's work.
+            let pause = (started.elapsed() / 16)
+                .clamp(Duration::from_micros(500), Duration::from_millis(100));
+            let before = self.l2.now()?;
+            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            let peeks = held.iter().map(|at| Op::Peek(self.keys[*at].0.name.clone())).collect();
+            let (mut replies, now) = (self.l2.run(peeks).await?.into_iter(), self.l2.now()?);
+            held.retain(|at| {
+                let (KeyState::Leading(key), Some(reply)) = (&mut self.keys[*at].1, replies.next())
+                else {
+                    return false;
+                };
+                let holder =
+                    std::mem::replace(&mut key.remote, Remote::from_reply(&reply)).holder(before);
+                holder.is_some() && key.remote.holder(now) == holder
+            });
+        }
+        Ok(())
+    }
+
+    /// Claims the keys that nobody holds. False if someone else was faster on any of them.
+    async fn claim(&mut self) -> Result<bool, Unavailable> {
+        let (now, mut claimed, mut ops) = (self.l2.now()?, PerKey::new(), Ops::new());
+        for at in self.open_keys(|key| key.remote.holder(now).is_none()) {
+            let (missed, KeyState::Leading(key)) = &self.keys[at] else { continue };
+            let (lease, op) = key.remote.claim(&missed.name, now, &self.instance.leases);
+            claimed.push((at, lease));
+            ops.push(op);
+        }
+        let mut has_won_all = true;
+        for (reply, (at, mut lease)) in self.l2.run(ops).await?.into_iter().zip(claimed) {
+            let KeyState::Leading(key) = &mut self.keys[at].1 else { continue };
+            if reply == Reply::Done {
+                key.remote = Remote::Leased(lease);
+            } else {
+                lease.forget();
+                key.remote = Remote::from_reply(&reply);
+                has_won_all &= matches!(key.remote, Remote::Unusable);
+            }
+        }
+        Ok(has_won_all)
+    }
+
+    // Step 4: permission to load.
+
+    async fn admit(mut self: Box<Self>) -> Acquired {
+        let purpose = self.request.purpose;
+        let is_counted = !matches!(purpose, Purpose::Bypass | Purpose::Recursion);
+        // A load that holds a slot must not queue behind itself.
+        let holds_a_slot = self.enclosing().any(|load| Arc::ptr_eq(&load.function, &self.state));
+        let slot = match self.state.limits.as_ref().filter(|_| is_counted && !holds_a_slot) {
+            Some(limits) => Box::pin(limits.admit()).await,
+            None => Ok(None),
+        };
+        let Ok(slot) = slot else { return self.refuse() };
+        // A marker that is made before the load needs no proof of its age afterwards.
+        let mut names = Vec::new();
+        for (missed, state) in &self.keys {
+            if let KeyState::Leading(key) = state
+                && key.remote.token().is_some()
+            {
+                names.extend(missed.declared.iter().chain(&key.likely).cloned());
+            }
+        }
+        let markers = Box::pin(self.l2.mark(names, self.marker_life())).await;
+        let (started, max_wait) = (Instant::now(), self.request.options.max_wait);
+        leading(&mut self.keys)
+            .for_each(|key| *key.leader.flight.deadline.lock() = started + max_wait);
+        self.state.counters.loads.add(is_counted.into());
+        let context =
+            matches!(purpose, Purpose::Answer | Purpose::Reload).then(|| self.load_context());
+        Acquired::Permit(Box::new(Permit {
+            miss: self,
+            context,
+            markers,
+            started: is_counted.then_some(started),
+            slot,
+        }))
+    }
+
+    fn refuse(mut self: Box<Self>) -> Acquired {
+        self.state.counters.shed.add(1);
+        self.abandon(&Outcome::Shed);
+        Acquired::Refused
+    }
+
+    fn load_context(&self) -> Arc<LoadContext> {
+        let loading = self.keys.iter().filter(|(_, state)| matches!(state, KeyState::Leading(_)));
+        Arc::new(LoadContext {
+            instance: self.instance.clone(),
+            function: self.state.clone(),
+            keys: loading.map(|(key, _)| key.clone()).collect(),
+            key_names: Default::default(),
+            outer: self.outer.clone(),
+            is_reload: self.request.purpose == Purpose::Reload,
+            may_fill_l2: self.has_a_token() || self.outer_may_fill_l2(),
+            marker_life: self.marker_life(),
+            observed: Some(Observed::default()).into(),
+        })
+    }
+}
+
+/// Permission to run the loader. It ends with [`fill`](Self::fill) or [`fail`](Self::fail). If it
+/// is dropped instead, another caller takes over.
+pub(crate) struct Permit {
+    miss: Box<Miss>,
+    /// `None` if the value will not be cached.
+    context: Option<Arc<LoadContext>>,
+    /// The markers that existed before the data behind them was read.
+    markers: Markers,
+    /// `None` once the load has been counted in the figures, or if it is not to be.
+    started: Option<Instant>,
+    slot: Option<OwnedSemaphorePermit>,
+}
+
+/// What the loader returned for one key.
+pub(crate) struct Loaded {
+    pub value: Value,
+    pub expiry: Expiry,
+}
+
+/// A loaded value on its way to the cache.
+struct Fill {
+    at: usize,
+    answer: Answer,
+    summary: Summary,
+    /// How long it is fresh, or zero if it is not to be kept.
+    ttl: Duration,
+    /// How long after that it may be served stale, if not for as long as the reader likes.
+    stale_limit: Option<Duration>,
+}
+
+impl Permit {
+    /// Each key's name, and whether the loader must give its value.
+    pub fn keys(&self) -> impl Iterator<Item = (&Name, bool)> + Clone {
+        self.miss
+            .keys
+            .iter()
+            .map(|(key, state)| (&key.name, !matches!(state, KeyState::Answered(_))))
+    }
+
+    pub fn span(&self) -> Span {
+        self.miss.span.clone()
+    }
+
+    /// Polls the loader inside its load's context and span.
+    pub fn enter(&self, poll: &mut dyn FnMut()) {
+        match &self.context {
+            Some(context) => self.miss.span.in_scope(|| context.enter(poll)),
+            None => poll(),
+        }
+    }
+
+    /// Takes a value for each key that has none yet, in order, and returns those of all keys.
+    pub async fn fill(mut self: Box<Self>, loaded: PerKey<Loaded>) -> PerKey<Value> {
+        let started = self.started;
+        let missing =
+            PerKey::from_iter(self.keys().enumerate().filter(|(_, key)| key.1).map(|(at, _)| at));
+        let loaded = missing.into_iter().zip(loaded);
+        let (Some(started), Some(observed)) = (started, self.end_load()) else {
+            loaded.for_each(|(at, loaded)| self.miss.keys[at].1 = KeyState::Answered(loaded.value));
+            return self.miss.take_values();
+        };
+        let loaded_at = Instant::now();
+        if self.miss.has_a_token() && !observed.is_incomplete && !observed.dependencies.is_empty() {
+            Box::pin(self.prove_markers(&observed, started)).await;
+        }
+        let mut fills = PerKey::new();
+        for (at, loaded) in loaded {
+            match self.examine(at, &loaded.value, &observed) {
+                Ok(summary) => fills.push(self.plan(at, loaded, summary, &observed, loaded_at)),
+                Err(is_error) => {
+                    Box::pin(self.miss.keep_to_caller(at, loaded.value, is_error)).await
+                }
+            }
+        }
+        self.miss.store(fills).await;
+        self.miss.take_values()
+    }
+
+    /// For a loader that has returned an error.
+    pub fn fail(mut self: Box<Self>) -> Failure {
+        self.miss.state.counters.load_errors.add(self.started.is_some().into());
+        self.end_load();
+        Failure(self)
+    }
+
+    fn end_load(&mut self) -> Option<Observed> {
+        self.slot = None;
+        self.started
+            .take()
+            .inspect(|at| self.miss.state.counters.load_latency.record(at.elapsed()));
+        self.context.take()?.observed.lock().take()
+    }
+
+    // Step 5: dependencies that the loader revealed.
+
+    /// Adds to `markers` each one that is shown to be older than the data behind its name. A
+    /// younger one may have been made after an invalidation that the data does not show.
+    async fn prove_markers(&mut self, observed: &Observed, started: Instant) {
+        let unproven =
+            observed.dependencies.keys().filter(|name| !self.markers.contains_key(*name));
+        let life = self.miss.marker_life();
+        let markers = self.miss.l2.mark(unproven.cloned().collect(), life).await;
+        // This compares an age on L2's clock with a duration on ours, so clock skew cannot matter.
+        let load_took = started.elapsed();
+        self.markers.extend(markers.into_iter().filter(|(name, (token, age))| {
+            let read = &observed.dependencies[name];
+            read.read_under.iter().all(|earlier| earlier == token)
+                && (!read.read_unguarded || *age > load_took)
+        }));
+    }
+
+    /// Fails for a value that only this call's own caller may get, saying whether it is an error.
+    fn examine(&self, at: usize, value: &Value, observed: &Observed) -> Result<Summary, bool> {
+        let Miss { instance, state, request, keys, outer, .. } = &*self.miss;
+        let names = keys[at].0.names().chain(observed.dependencies.keys());
+        if observed.is_private || self.miss.may_see_uncommitted(names) {
+            outer.iter().for_each(|outer| outer.make_private());
+            return Err(false);
+        }
+        request.value_type.examine(&**value, instance.l1.max_entry).or_else(|why| {
+            if why == Uncacheable::HoldsError {
+                state.counters.load_errors.add(1);
+                return Err(true);
+            }
+            state.counters.unstorable.add(1);
+            if state.size_warning.allows() {
+                tracing::warn!(
+                    template = state.template,
+                    "a `{}` is not cached: {why}",
+                    request.value_type.name
+                );
+            }
+            why.is_safe_to_clone()
+                .then_some(Summary { bytes: usize::MAX, ..Summary::default() })
+                .ok_or(false)
+        })
+    }
+
+    fn plan(
+        &self,
+        at: usize,
+        loaded: Loaded,
+        summary: Summary,
+        observed: &Observed,
+        now: Instant,
+    ) -> Fill {
+        let Miss { instance, state, request, keys, .. } = &*self.miss;
+        let declared =
+            keys[at].0.declared.iter().filter(|name| !observed.dependencies.contains_key(*name));
+        let with_token =
+            |name: &Name| (name.clone(), self.markers.get(name).map(|marker| marker.0));
+        let dependencies =
+            Vec::from_iter(declared.chain(observed.dependencies.keys()).map(with_token));
+        let has_too_many = observed.is_incomplete || dependencies.len() > MAX_DEPENDENCIES;
+        state.counters.unstorable.add(has_too_many.into());
+        let ends = [
+            if let Expiry::After(life) = loaded.expiry { Some(life) } else { None },
+            observed.ends.map(|end| end - now),
+            (has_too_many || summary.bytes == usize::MAX).then_some(Duration::ZERO),
+        ];
+        let end = ends.into_iter().flatten().min();
+        let ttl = instance
+            .jittered(request.options.lifetime(loaded.expiry))
+            .min(end.unwrap_or(Duration::MAX));
+        let is_null = loaded.expiry == Expiry::Null;
+        let answer = Answer { value: loaded.value, is_null, dependencies, fresh_until: now + ttl };
+        Fill { at, answer, summary, ttl, stale_limit: end.map(|end| end - ttl) }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.miss.state.counters.load_errors.add(self.started.is_some().into());
+            self.miss.abandon(&Outcome::Failed);
+        }
+        self.started = None;
+        self.end_load();
+    }
+}
+
+/// A load that has failed. Dropping it lets the next wave of callers try.
+pub(crate) struct Failure(Box<Permit>);
+
+impl Failure {
+    /// The value that `stale_if_error` allows, if there is one.
+    pub async fn stale_value(mut self) -> Option<Value> {
+        self.0.miss.read_stale(0).await.then(|| self.0.miss.take_values().pop())?
+    }
+}
+
+impl Drop for Failure {
+    fn drop(&mut self) {
+        self.0.miss.abandon(&Outcome::Failed);
+    }
+}
+
+// Steps 6 and 7: the value goes to L2, to L1, and to those who wait.
+impl Miss {
+    async fn store(&mut self, fills: PerKey<Fill>) {
+        let ops: PerKey<Option<Op>> = fills.iter().map(|fill| self.compare_and_set(fill)).collect();
+        let was_sent = PerKey::from_iter(ops.iter().map(Option::is_some));
+        let mut replies =
+            self.l2.run(ops.into_iter().flatten().collect()).await.unwrap_or_default().into_iter();
+        for (Fill { at, mut answer, summary, .. }, was_sent) in fills.into_iter().zip(was_sent) {
+            if let Some(reply) = was_sent.then(|| replies.next()).flatten() {
+                if let KeyState::Leading(Leading { remote: Remote::Leased(lease), .. }) =
+                    &mut self.keys[at].1
+                {
+                    lease.forget();
+                }
+                if reply != Reply::Done {
+                    // The token is gone, so the value may be older than some delete.
+                    self.state.counters.refused_fills.add(1);
+                    answer.fresh_until = Instant::now();
+                }
+            }
+            self.complete(at, answer, Some(summary.bytes));
+        }
+    }
+
+    /// Writes the entry if the key still has the token from before the load. With nothing to
+    /// store it writes a bare header, which ends the lease, drops a stale value, and still shows
+    /// whether the load was overtaken.
+    fn compare_and_set(&self, fill: &Fill) -> Option<Op> {
+        let (missed, KeyState::Leading(key)) = &self.keys[fill.at] else { return None };
+        let (token, now) = (key.remote.token()?, self.l2.now().ok()?);
+        let (Fill { answer, ttl, stale_limit, .. }, is_null) = (fill, fill.answer.is_null);
+        // One dependency with no proven marker keeps the value out of L2.
+        let proven =
+            answer.dependencies.iter().map(|(name, token)| Some((name.clone(), (*token)?)));
+        let dependencies = proven.collect::<Option<Vec<_>>>().filter(|_| !ttl.is_zero());
+        let entry = dependencies.and_then(|dependencies| {
+            let (fresh_until, lifetime) = (now + millis(*ttl), millis(*ttl).try_into().ok());
+            let window = if is_null { Duration::ZERO } else { self.request.options.stale_window() };
+            let life = *ttl + window.min(stale_limit.unwrap_or(window));
+            let (payload, stale_limit) = (self.encode(fill)?, stale_limit.map(millis));
+            let body = Body { fresh_until, lifetime, stale_limit, is_null, dependencies, payload };
+            Some((body.write(token, missed.seed), life))
+        });
+        let bare = || (Bytes::copy_from_slice(&Header::released(token).to_bytes()), TOKEN_LIFE);
+        let (value, ttl) = entry.unwrap_or_else(bare);
+        Some(Op::Replace {
+            key: missed.name.clone(),
+            expect: value.slice(..token.prefix().len()),
+            value,
+            ttl,
+        })
+    }
+
+    fn encode(&self, fill: &Fill) -> Option<Payload> {
+        let (state, value_type) = (&self.state, &self.request.value_type);
+        let (template, name) = (state.template, value_type.name);
+        let payload = value_type.encode(&*fill.answer.value, fill.summary);
+        state.counters.unstorable.add(payload.is_err().into());
+        match &payload {
+            Ok(Payload { bytes, .. })
+                if bytes.len() > LARGE_VALUE && state.size_warning.allows() =>
+            {
+                tracing::warn!(template, bytes = bytes.len(), "a cached value is large");
+            }
+            Err(why @ Unstorable::Lossy) => {
+                state.lossy_error.call_once(|| {
+                    tracing::error!(template, "a `{name}` is kept out of Redis: {why}")
+                });
+            }
+            Err(why) if state.size_warning.allows() => {
+                tracing::warn!(template, "a `{name}` is kept out of Redis: {why}")
+            }
+            _ => {}
+        }
+        payload.ok()
+    }
+
+    /// Like [`complete`](Self::complete), for a value that this call did not load.
+    fn take_answer(&mut self, at: usize, answer: Answer, bytes: Option<usize>) {
+        if let Some(load) = self.enclosing().next() {
+            load.depend_on(&answer.dependencies);
+        }
+        self.complete(at, answer, bytes);
+    }
+
+    /// Gives a key its value, and ends its flight. With the value's size, L1 may keep it.
+    fn complete(&mut self, at: usize, answer: Answer, bytes: Option<usize>) {
+        self.limit_outer(answer.fresh_until);
+        let before =
+            std::mem::replace(&mut self.keys[at].1, KeyState::Answered(answer.value.clone()));
+        let KeyState::Leading(Leading { remote, leader, .. }) = before else { return };
+        drop(remote);
+        let Options { l1_ttl, hot_l1_ttl, .. } = self.request.options;
+        let normal = self.instance.jittered(l1_ttl);
+        let if_hot = if answer.is_null || hot_l1_ttl.is_zero() {
+            normal
+        } else {
+            self.instance.jittered(hot_l1_ttl)
+        };
+        let is_kept = !normal.is_zero() && answer.fresh_until > Instant::now();
+        leader.complete(
+            &answer,
+            bytes.filter(|_| is_kept).map(|bytes| (bytes, Lifetime { normal, if_hot })),
+        );
+    }
+
+    /// Answers a key with a value that is neither stored nor shared. Those who wait for it load
+    /// for themselves, as after a failure.
+    async fn keep_to_caller(&mut self, at: usize, value: Value, is_error: bool) {
+        if !(is_error && self.read_stale(at).await) {
+            self.limit_outer(Instant::now());
+            if let KeyState::Leading(key) = &mut self.keys[at].1 {
+                key.remote = Remote::Absent;
+                key.leader.abandon(Outcome::Failed);
+            }
+            self.keys[at].1 = KeyState::Answered(value);
+        }
+    }
+
+    /// After a failed load, answers with a stale value if it can. What an earlier read showed may
+    /// have been invalidated since, so it reads again.
+    async fn read_stale(&mut self, at: usize) -> bool {
+        let grace = self.request.options.stale_if_error;
+        let is_attached =
+            matches!(&self.keys[at].1, KeyState::Leading(key) if key.leader.is_attached());
+        if !grace.is_zero() && self.has_a_token() && is_attached {
+            let _ = self.read_l2(grace).await;
+        }
+        matches!(self.keys[at].1, KeyState::Answered(_))
+    }
+
+    /// Ends the flights with no value.
+    fn abandon(&mut self, outcome: &Outcome) {
+        let is_reload = self.request.purpose == Purpose::Reload;
+        if self.keys.iter().any(|(_, state)| !matches!(state, KeyState::Answered(_))) {
+            self.limit_outer(Instant::now());
+        }
+        for key in leading(&mut self.keys) {
+            // A failed reload lets its lease run out, which makes every instance back off.
+            if let Remote::Leased(mut lease) = std::mem::replace(&mut key.remote, Remote::Absent)
+                && is_reload
+            {
+                lease.forget();
+            }
+            key.leader.abandon(outcome.clone());
+        }
+    }
+
+    /// Moves the values out, so that the caller's copy needs no clone.
+    fn take_values(&mut self) -> PerKey<Value> {
+        let mut values = PerKey::new();
+        for (_, state) in &mut self.keys {
+            if let KeyState::Answered(value) = state {
+                values.push(std::mem::replace(value, Nothing::None.into_value()));
+            }
+        }
+        values
+    }
+
+    /// The places of the keys that this call leads, may take to L2, and that `matches`.
+    fn open_keys(&self, matches: impl Fn(&Leading) -> bool) -> PerKey<usize> {
+        let is_open = |at: &usize| matches!(&self.keys[*at].1, KeyState::Leading(key) if !matches!(key.remote, Remote::Unusable) && matches(key));
+        (0..self.keys.len()).filter(is_open).collect()
+    }
+
+    fn has_a_token(&self) -> bool {
+        !self.open_keys(|key| key.remote.token().is_some()).is_empty()
+    }
+
+    /// The running loads on this cache that this call is inside, innermost first.
+    fn enclosing(&self) -> impl Iterator<Item = &LoadContext> {
+        self.outer.iter().flat_map(|outer| outer.on(&self.instance))
+    }
+
+    fn outer_may_fill_l2(&self) -> bool {
+        self.enclosing().next().is_some_and(|load| load.may_fill_l2)
+    }
+
+    /// What is built on this call's answer may be kept only until `end`.
+    fn limit_outer(&self, end: Instant) {
+        self.outer
+            .iter()
+            .filter(|_| self.request.purpose != Purpose::Recursion)
+            .for_each(|outer| outer.end_by(end));
+    }
+
+    fn marker_life(&self) -> Duration {
+        let own = self.request.options.l2_ttl + self.request.options.stale_window() + TOKEN_LIFE;
+        self.enclosing().next().map_or(own, |load| own.max(load.marker_life))
+    }
+
+    /// Whether the loader could be inside a transaction that has written one of `names`.
+    fn may_see_uncommitted<'a>(&self, names: impl Iterator<Item = &'a Name>) -> bool {
+        self.request.function.takes_connection
+            && self.instance.invalidator.may_be_uncommitted(names)
+    }
+}
+
+fn leading(keys: &mut [(Arc<MissedKey>, KeyState)]) -> impl Iterator<Item = &mut Leading> {
+    keys.iter_mut()
+        .filter_map(|(_, state)| if let KeyState::Leading(key) = state { Some(key) } else { None })
+}
+
+/// After a stale answer: the same miss, to be run again in the background.
+pub(crate) struct Reload {
+    miss: Box<Miss>,
+    turn: OwnedSemaphorePermit,
+}
+
+impl Reload {
+    /// `None` if too many reloads are running, or one of this key is.
+    fn new(mut miss: Box<Miss>) -> Option<Box<Self>> {
+        let (turn, now) = (miss.instance.reloads.clone().try_acquire_owned().ok()?, Instant::now());
+        let (l1, key) = (&miss.instance.l1, &miss.keys[0].0);
+        let leader = {
+            let mut locked = l1.lock();
+            locked
+                .follow(key, RELOAD_SLOT, now)
+                .is_none()
+                .then(|| locked.lead(l1, key, RELOAD_SLOT, miss.deadline_to_start_loading(now)))?
+        };
+        (miss.keys[0].1, miss.request.purpose, miss.outer) =
+            (KeyState::leading(leader, true), Purpose::Reload, None);
+        Some(Box::new(Self { miss, turn }))
+    }
+
+    /// Has `load` run the loader, unless someone else holds the lease.
+    pub async fn run<F: Future>(mut self, load: impl FnOnce(Box<Permit>) -> F) {
+        // No caller can cancel a reload, so one that hangs has to end by itself.
+        let patience = self
+            .miss
+            .request
+            .options
+            .max_wait
+            .max(self.miss.request.options.stale_while_revalidate);
+        let _ = self.miss.read_or_claim().await;
+        let has_lease =
+            !self.miss.open_keys(|key| matches!(key.remote, Remote::Leased(_))).is_empty();
+        if has_lease && let Acquired::Permit(permit) = self.miss.admit().await {
+            let _ = timeout(patience, load(permit)).await;
+        }
+        drop(self.turn);
+    }
+}
