@@ -7,9 +7,9 @@ use std::{array, fs, thread};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::Options;
 use crate::chart::Chart;
 use crate::measure::median;
+use crate::options::Options;
 use crate::report::{Table, Target};
 use crate::server::Server;
 

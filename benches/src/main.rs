@@ -5,45 +5,38 @@ mod chart;
 mod data;
 mod database;
 mod measure;
+mod options;
+mod peer;
 mod peers;
 mod report;
 mod sections;
 mod server;
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
 use crate::bench::Bench;
+use crate::options::{Options, name_of};
 use crate::sections::{Section, memory};
 
 /// Runs the two-level cache beside its peers, on a Redis of its own, and prints Markdown tables.
 #[derive(Parser)]
-struct Options {
+struct Arguments {
     /// The sections to run; all of them by default
     sections: Vec<Section>,
-    /// Fewer rounds and keys: shows that everything runs, with noisy figures
-    #[arg(long)]
-    quick: bool,
-    /// The server program to start
-    #[arg(long, value_name = "PATH", env = "REDIS_SERVER")]
-    #[arg(default_value = "redis-server")]
-    redis_server: PathBuf,
-    /// Draw SVG charts into this folder
-    #[arg(long, value_name = "DIR")]
-    charts: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
     /// How the memory section starts its child processes
     #[arg(long, hide = true)]
     probe: Option<memory::Probe>,
 }
 
 fn main() -> Result<()> {
-    let options = Options::parse();
-    if let Some(probe) = options.probe {
+    let Arguments { sections, options, probe } = Arguments::parse();
+    if let Some(probe) = probe {
         return memory::child(probe, &options);
     }
-    let sections = match options.sections.as_slice() {
+    let sections = match sections.as_slice() {
         [] => Section::value_variants().to_vec(),
         chosen => chosen.to_vec(),
     };
@@ -55,10 +48,4 @@ fn main() -> Result<()> {
     }
     bench.finish();
     Ok(())
-}
-
-/// How the command line spells `value`.
-fn name_of(value: &impl ValueEnum) -> String {
-    let value = value.to_possible_value().expect("no variant is skipped");
-    value.get_name().to_owned()
 }

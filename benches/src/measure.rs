@@ -13,7 +13,7 @@ use tokio::runtime::Runtime;
 use tokio::task::{JoinSet, coop};
 
 use crate::database;
-use crate::peers::{Peer, Shared};
+use crate::peer::{Peer, Shared};
 use crate::server::Server;
 
 pub const CALLERS: usize = 256;

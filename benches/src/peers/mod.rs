@@ -8,7 +8,6 @@ pub mod moka;
 pub mod multi_tier;
 pub mod ours;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,49 +15,12 @@ use anyhow::{Context, Result};
 use crate::bench::{Bench, Sampler};
 use crate::data::Item;
 use crate::measure::isolated;
+pub use crate::peer::{Kind, Peer, Profile, Shared};
 
 /// Entries that a peer's L1 may hold: more than any timed work uses, so that none of them evicts.
 const CAPACITY: u64 = 100_000;
 /// Longer than any section, so that nothing expires or refreshes.
 const TTL: Duration = Duration::from_secs(1_800);
-
-/// A cache in front of the database.
-pub trait Peer<K, V>: Send + Sync + 'static {
-    fn get(&self, key: &K) -> impl Future<Output = Result<V>> + Send;
-}
-
-/// A cache whose instances meet in Redis.
-pub trait Shared: Peer<u64, Item> + Sized {
-    const PROFILE: Profile;
-
-    /// A new instance, with nothing in its memory.
-    async fn connect(url: &str) -> Result<Arc<Self>>;
-
-    fn invalidate(&self, id: u64) -> impl Future<Output = Result<()>> + Send;
-
-    /// Ends background work that would hold up the next reader of the same keys.
-    async fn close(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Profile {
-    pub name: &'static str,
-    pub kind: Kind,
-    /// It takes a lock in Redis before it loads.
-    pub locks: bool,
-    /// An invalidation reaches the memory of other instances.
-    pub broadcasts: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    TwoLevel,
-    RedisOnly,
-    /// Not a peer: it shows what a part of the work costs.
-    Yardstick,
-}
 
 /// Work for any cache on Redis, which yields `N` figures.
 pub trait Workload<const N: usize>: Sync {

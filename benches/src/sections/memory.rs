@@ -12,10 +12,10 @@ use crate::bench::Bench;
 use crate::data::{Item, prose};
 use crate::database::{self, check, fresh_ids};
 use crate::measure::{CALLERS, crowd, isolated};
+use crate::options::{Options, name_of};
 use crate::peers::ours::local;
 use crate::report::{Table, Target, figure, times};
 use crate::server::Server;
-use crate::{Options, name_of};
 
 /// The default `l1_capacity`.
 const CAPACITY_MIB: u64 = 64;
