@@ -261,3 +261,30 @@ impl<T> Lenient<List<T>> {
         self.get().map_or(&[], |list| &list.0)
     }
 }
+
+impl Computed {
+    /// Whether it has a `?` or an `.await`, and so cannot go into a closure.
+    pub fn leaves_closures(&self) -> bool {
+        struct Finder(bool);
+        impl syn::visit::Visit<'_> for Finder {
+            fn visit_expr(&mut self, expr: &syn::Expr) {
+                self.0 |= matches!(expr, syn::Expr::Try(_) | syn::Expr::Await(_));
+                syn::visit::visit_expr(self, expr);
+            }
+        }
+        let mut finder = Finder(false);
+        syn::visit::Visit::visit_expr(&mut finder, &self.value);
+        finder.0
+    }
+
+    /// Whether it only names a variable or a field, and so gives the same in every task.
+    pub fn is_place(&self) -> bool {
+        let mut expr = &self.value;
+        while let syn::Expr::Field(syn::ExprField { base: inner, .. })
+        | syn::Expr::Reference(syn::ExprReference { expr: inner, .. }) = expr
+        {
+            expr = inner;
+        }
+        matches!(expr, syn::Expr::Path(_))
+    }
+}

@@ -8,31 +8,22 @@ use syn::{Expr, GenericArgument, Ident, PathArguments, Type};
 
 use crate::scope::Scope;
 use crate::template::{Placeholder, Template};
+use crate::uses::is_named_after;
 
 /// Calls that leave a part's text as it is.
-const NEUTRAL: [&str; 16] = [
-    "as_bytes",
-    "as_deref",
-    "as_ref",
-    "as_slice",
-    "as_str",
-    "borrow",
-    "clone",
-    "cloned",
-    "copied",
-    "deref",
-    "from",
-    "into",
-    "to_owned",
-    "to_string",
-    "to_vec",
-    "unwrap",
+const NEUTRAL: [&str; 15] = [
+    "as_bytes", "as_deref", "as_ref", "as_slice", "as_str", "borrow", "clone", "cloned", "copied",
+    "deref", "from", "into", "to_owned", "to_vec", "unwrap",
 ];
 
 /// How the names start of the calls that surely change it.
 const CHANGES_TEXT: [&str; 6] =
     ["hashed", "replace", "to_ascii_", "to_lowercase", "to_uppercase", "trim"];
 
+const PLAIN: [&str; 15] = [
+    "String", "Uuid", "str", "i8", "i16", "i32", "i64", "i128", "isize", "u8", "u16", "u32", "u64",
+    "u128", "usize",
+];
 const LISTS: [&str; 6] = ["BTreeSet", "HashSet", "IndexSet", "SmallVec", "Vec", "VecDeque"];
 const WRAPPERS: [&str; 6] = ["Arc", "Box", "Cow", "Option", "Rc", "Result"];
 
@@ -49,7 +40,12 @@ impl Scope<'_> {
     pub fn describe(&self, template: &Template, each: Option<&Ident>, role: Role) -> TokenStream {
         let (support, text, pattern) = (self.support, &template.literal, template.pattern());
         let parts = template.placeholders.iter().map(|placeholder| {
-            let mut calls = Calls { name: placeholder.root.clone(), role, found: Vec::new() };
+            let mut calls =
+                Calls { scope: self, name: placeholder.root.clone(), role, found: Vec::new() };
+            // Text is what the other side's `to_string` may well have given.
+            if placeholder.fields.is_empty() && self.is_plain(&placeholder.root) {
+                calls.found.push(("to_string".into(), false));
+            }
             for computed in self.trace([placeholder]).0 {
                 calls.name = computed.name.clone();
                 calls.visit_expr(&computed.value);
@@ -70,6 +66,17 @@ impl Scope<'_> {
             })
         });
         quote!(#support::Template { text: #text, pattern: #pattern, parts: &[#(#parts),*] })
+    }
+
+    /// Whether `name` is an argument whose text in a key is also its `Display` output.
+    fn is_plain(&self, name: &Ident) -> bool {
+        self.type_of(name)
+            .is_some_and(|ty| PLAIN.iter().any(|plain| ty.rsplit([' ', '&']).next() == Some(plain)))
+    }
+
+    fn type_of(&self, name: &Ident) -> Option<String> {
+        let argument = self.function.arguments.iter().find(|a| a.name == *name && a.is_whole)?;
+        Some(argument.ty.to_token_stream().to_string())
     }
 
     /// `None` where the signature does not show the part's type.
@@ -109,6 +116,7 @@ fn is_list(ty: &Type) -> bool {
 
 /// Collects the calls in one entry of `with`, and whether the other side must make each too.
 struct Calls<'a> {
+    scope: &'a Scope<'a>,
     name: Ident,
     role: Role<'a>,
     found: Vec<(String, bool)>,
@@ -137,9 +145,24 @@ impl Visit<'_> for Calls<'_> {
 
     fn visit_expr_method_call(&mut self, call: &syn::ExprMethodCall) {
         // `id = user.id()` is a getter, and `email = email.normalized()` is not.
-        let is_getter = call.args.is_empty()
-            && matches!(&*call.receiver, Expr::Path(receiver) if !receiver.path.is_ident(&self.name));
-        self.add(call.method.to_string(), is_getter);
+        let method = call.method.to_string();
+        let variable = if let Expr::Path(receiver) = &*call.receiver {
+            receiver.path.get_ident()
+        } else {
+            None
+        };
+        let is_plain = variable.is_some_and(|name| self.scope.is_plain(name));
+        let only_fetches = match (&*method, variable) {
+            ("to_string", Some(name)) => {
+                is_plain || self.scope.type_of(name).is_none_or(|ty| ty.contains('<'))
+            }
+            ("to_string", None) => true,
+            (_, Some(name)) => *name != self.name && !is_plain,
+            (_, None) => {
+                matches!(*call.receiver, Expr::Field(_)) && is_named_after(&self.name, &method)
+            }
+        };
+        self.add(method, call.args.is_empty() && only_fetches);
         visit::visit_expr_method_call(self, call);
     }
 

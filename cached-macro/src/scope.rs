@@ -11,7 +11,7 @@ use crate::function::{Argument, Function, mentions};
 use crate::options::Computed;
 use crate::template::{Placeholder, Template};
 use crate::tokens::respanned;
-use crate::uses::{field_name, uses_in};
+use crate::uses::{field_name, is_named_after, uses_in};
 
 pub struct Scope<'a> {
     pub function: &'a Function,
@@ -123,15 +123,25 @@ impl Scope<'_> {
 
     /// The fields of `argument` that `template` holds. An empty path stands for all of it.
     pub fn fields_in(&self, template: &Template, argument: &Ident) -> Vec<Vec<String>> {
+        let direct = template.placeholders.iter().filter(|p| p.root.unraw() == argument.unraw());
+        let direct = direct.map(|placeholder| placeholder.fields.iter().map(field_name).collect());
         let mut paths = Vec::new();
         for Computed { name, value } in self.trace(&template.placeholders).0 {
-            paths.extend(uses_in(value, argument).into_iter().map(|found| found.fields));
+            let found = uses_in(value, argument).into_iter().map(|found| match &found.getter {
+                Some(method) if name != argument && is_named_after(name, method) => found.path(),
+                _ => found.fields,
+            });
             if name == argument {
+                // After `with(q = q.normalized())`, `<q.page>` is still only a part of `q`.
+                let (whole, parts): (Vec<_>, Vec<_>) = found.partition(Vec::is_empty);
+                let direct = Vec::from_iter(direct);
+                paths.extend(if whole.is_empty() || direct.is_empty() { whole } else { direct });
+                paths.extend(parts);
                 return paths;
             }
+            paths.extend(found);
         }
-        let direct = template.placeholders.iter().filter(|p| p.root.unraw() == argument.unraw());
-        paths.extend(direct.map(|placeholder| placeholder.fields.iter().map(field_name).collect()));
+        paths.extend(direct);
         paths
     }
 

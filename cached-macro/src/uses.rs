@@ -1,6 +1,6 @@
 //! Finds the fields of an argument that some code reads.
 
-use proc_macro2::{Span, TokenStream, TokenTree};
+use proc_macro2::{Spacing, Span, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::ext::IdentExt;
 use syn::punctuated::Punctuated;
@@ -12,7 +12,22 @@ use crate::function::{bound_names, mentions};
 /// One read of the argument, such as `query.page`. With no fields, it is a read of all of it.
 pub struct Use {
     pub fields: Vec<String>,
+    /// The method that is called on it, if that takes no arguments.
+    pub getter: Option<String>,
     pub span: Span,
+}
+
+impl Use {
+    /// The fields, with the getter taken for one more.
+    pub fn path(&self) -> Vec<String> {
+        self.fields.iter().chain(&self.getter).cloned().collect()
+    }
+}
+
+/// Whether `name = something.method()` looks like a getter, as in `user_id = user.id()`.
+pub fn is_named_after(name: &Ident, method: &str) -> bool {
+    let (name, method) = (name.unraw().to_string(), method.trim_start_matches("get_"));
+    name.contains(method) || method.starts_with(&name)
 }
 
 pub fn field_name(member: &Member) -> String {
@@ -40,7 +55,11 @@ impl Finder<'_> {
     fn as_use(&self, expr: &Expr) -> Option<Use> {
         match expr {
             Expr::Path(path) if !self.is_shadowed && path.path.is_ident(self.argument) => {
-                Some(Use { fields: Vec::new(), span: path.path.segments[0].ident.span() })
+                Some(Use {
+                    fields: Vec::new(),
+                    getter: None,
+                    span: path.path.segments[0].ident.span(),
+                })
             }
             Expr::Field(field) => {
                 let mut found = self.as_use(&field.base)?;
@@ -68,7 +87,7 @@ impl Finder<'_> {
             Pat::Wild(_) => {}
             Pat::Struct(pattern) => pattern.fields.iter().for_each(|field| {
                 let fields = [source.fields.clone(), vec![field_name(&field.member)]].concat();
-                self.destructure(&field.pat, Use { fields, span: source.span });
+                self.destructure(&field.pat, Use { fields, getter: None, span: source.span });
             }),
             _ => self.found.push(source),
         }
@@ -78,15 +97,18 @@ impl Finder<'_> {
     fn scan(&mut self, tokens: TokenStream) {
         let tokens: Vec<TokenTree> = tokens.into_iter().collect();
         let is_dot = |token: &TokenTree| matches!(token, TokenTree::Punct(p) if p.as_char() == '.');
+        let is_label = |after: &[TokenTree]| matches!(after, [TokenTree::Punct(p), ..] if p.as_char() == '=' && p.spacing() == Spacing::Alone);
         for (at, token) in tokens.iter().enumerate() {
             match token {
                 TokenTree::Group(group) => self.scan(group.stream()),
                 TokenTree::Ident(_) if at > 0 && is_dot(&tokens[at - 1]) => {}
+                // As in `info!(user = %user.id)`.
+                TokenTree::Ident(_) if is_label(&tokens[at + 1..]) => {}
                 _ if !self.is_shadowed && mentions(&token.to_token_stream(), self.argument) => {
                     let pairs = tokens[at + 1..].chunks_exact(2);
                     let fields = pairs.take_while(|pair| is_dot(&pair[0]));
                     let fields = fields.map(|pair| pair[1].to_string()).collect();
-                    self.found.push(Use { fields, span: token.span() });
+                    self.found.push(Use { fields, getter: None, span: token.span() });
                 }
                 _ => {}
             }
@@ -98,6 +120,14 @@ impl Visit<'_> for Finder<'_> {
     fn visit_expr(&mut self, expr: &Expr) {
         match (self.as_use(expr), expr) {
             (Some(found), _) => self.found.push(found),
+            (_, Expr::MethodCall(call)) if call.args.is_empty() => {
+                match self.as_use(&call.receiver) {
+                    Some(found) => {
+                        self.found.push(Use { getter: Some(call.method.to_string()), ..found })
+                    }
+                    None => self.visit_expr(&call.receiver),
+                }
+            }
             (_, Expr::Closure(_) | Expr::While(_)) => {
                 self.in_scope(|this| visit::visit_expr(this, expr));
             }

@@ -172,3 +172,17 @@ async fn an_id_that_the_database_spells_differently_is_not_remembered_as_missing
     }
     assert_eq!(cache.stats().families[0].null_hits, 1, "only tea is missing");
 }
+
+#[tokio::test]
+async fn a_cached_spelling_does_not_make_another_one_missing() {
+    #[two_level_cached(key = "batch:mixed-case:<names>", l1_ttl = "5m", l2_ttl = "5m", null_ttl = "5m", each = names)]
+    async fn users(names: &[String]) -> HashMap<String, u32> {
+        names.iter().map(|name| (name.to_lowercase(), 1)).collect()
+    }
+
+    let cache = cached_runtime::Cache::builder().build().await.unwrap();
+    for names in [&["alice"][..], &["alice", "Alice"], &["Alice"]] {
+        let names = Vec::from_iter(names.iter().map(|name| name.to_string()));
+        assert_eq!(cache.scope(users(&names)).await, [("alice".into(), 1)].into());
+    }
+}

@@ -363,3 +363,26 @@ async fn a_writers_template_reaches_names_that_were_made_with_format() {
     cache.scope(elect("New York")).await;
     assert_eq!(both().await, (3, 4));
 }
+
+#[tokio::test]
+async fn a_secret_that_both_serde_and_debug_mask_is_not_cached() {
+    struct Password(&'static str);
+    impl Serialize for Password {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            serializer.serialize_str("***")
+        }
+    }
+    impl std::fmt::Debug for Password {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("Password([REDACTED])")
+        }
+    }
+    #[two_level_cached(key = "keys:masked-twice:<password>", l1_ttl = "5m", l2_ttl = "5m")]
+    async fn is_right(password: Password) -> bool {
+        password.0 == "right"
+    }
+
+    let cache = Cache::builder().build().await.unwrap();
+    assert!(cache.scope(is_right(Password("right"))).await);
+    assert!(!cache.scope(is_right(Password("wrong"))).await);
+}

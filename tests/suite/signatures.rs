@@ -618,3 +618,32 @@ async fn a_body_may_read_the_fields_that_are_keyed_or_skipped() {
     assert_cached(8, async |runs| partly_keyed(runs, &Query { page: 2, size: 3, trace: 1 }).await)
         .await;
 }
+
+#[tokio::test]
+async fn computed_parts_may_fail_and_fields_may_be_logged() {
+    struct Request {
+        tenant: u32,
+    }
+    #[two_level_cached(
+        key = "signatures:fallible:<tenant>:<n>", l1_ttl = "5s", l2_ttl = "1m", stale_while_revalidate = "1m",
+        with(tenant = request.tenant, n = text.parse::<u32>()?)
+    )]
+    async fn single(request: &Request, text: &str) -> Result<usize, std::num::ParseIntError> {
+        Ok(text.len())
+    }
+    #[two_level_cached(key = "signatures:parsed:<ids>", l1_ttl = "5s", l2_ttl = "1m", each = ids, with(ids = ids.parse::<u32>()?))]
+    async fn batch(ids: &[String]) -> Result<HashMap<String, u8>, std::num::ParseIntError> {
+        Ok(ids.iter().map(|id| (id.clone(), 1)).collect())
+    }
+    #[two_level_cached(key = "signatures:pairs:<ids.0>:<ids.1>:<request.tenant>", l1_ttl = "5s", l2_ttl = "1m", each = ids)]
+    async fn pairs(request: &Request, ids: &[(u8, u8)]) -> HashMap<(u8, u8), u8> {
+        tracing::info!(request = %request.tenant, "loading");
+        ids.iter().map(|id| (*id, id.0 + id.1)).collect()
+    }
+
+    let (cache, request) = (Cache::builder().build().await.unwrap(), Request { tenant: 1 });
+    assert_eq!(cache.scope(single(&request, "12")).await, Ok(2));
+    assert!(cache.scope(single(&request, "x")).await.is_err());
+    assert_eq!(cache.scope(batch(&["1".into()])).await, Ok([("1".into(), 1)].into()));
+    assert_eq!(cache.scope(pairs(&request, &[(1, 2)])).await, [((1, 2), 3)].into());
+}

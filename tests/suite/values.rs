@@ -411,3 +411,21 @@ async fn deep_cyclic_and_heavily_shared_values_are_only_returned() {
     assert!(!is_kept!("values:vast-graph", "off", Arc<Graph>, graph(60)));
     assert!(!is_kept!("values:ring", "off", Arc<Ring>, ring()));
 }
+
+#[tokio::test]
+async fn a_cycle_through_a_lock_is_returned() {
+    use std::sync::{Arc, Mutex};
+
+    #[derive(Serialize)]
+    struct Node(Mutex<Option<Arc<Node>>>);
+    #[cached_runtime::two_level_cached(key = "values:locked-cycle", l1_ttl = "5m", l2_ttl = "off")]
+    async fn ring() -> Arc<Node> {
+        let node = Arc::new(Node(Mutex::new(None)));
+        *node.0.lock().unwrap() = Some(node.clone());
+        node
+    }
+
+    let cache = cached_runtime::Cache::builder().build().await.unwrap();
+    assert!(cache.scope(ring()).await.0.lock().unwrap().take().is_some());
+    assert_eq!(cache.stats().families[0].entries, 0);
+}

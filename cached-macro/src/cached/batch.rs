@@ -77,7 +77,10 @@ impl Cached<'_> {
         let of_ids: Vec<_> =
             placeholders.filter(|p| self.scope.trace([*p]).1.contains(ids)).collect();
         let (computed, sources) = self.scope.trace(of_ids.iter().copied());
-        if computed.is_empty() || sources.iter().any(|source| source != ids) {
+        if computed.is_empty()
+            || computed.iter().any(|entry| entry.leaves_closures())
+            || sources.iter().any(|source| source != ids)
+        {
             return None;
         }
         let (computed, parts) =

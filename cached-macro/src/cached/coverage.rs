@@ -48,7 +48,15 @@ impl Cached<'_> {
     pub(super) fn left_out(&self, Argument { name, .. }: &Argument) -> Option<Error> {
         let mut covered = self.scope.fields_in(&self.key, name);
         covered.extend(self.skipped(name).map(|skipped| skipped.fields.clone()));
-        if self.names_the_cache(name) || covered.iter().any(Vec::is_empty) {
+        let in_cache = self
+            .options
+            .cache
+            .get()
+            .into_iter()
+            .flat_map(|cache| uses_in(&syn::parse_quote!(#cache), name));
+        covered.extend(in_cache.map(|found| found.fields));
+        // A batch's key names its elements, and it has an error of its own if not.
+        if self.options.each.get() == Some(name) || covered.iter().any(Vec::is_empty) {
             return None;
         }
         let template = self.key.literal.value();
@@ -60,13 +68,11 @@ impl Cached<'_> {
             )
         };
         if covered.is_empty() {
-            // A batch has an error of its own for this.
-            let is_batch = self.options.each.get() == Some(name);
-            return (!is_batch).then(|| error(name.span(), add_to_key(&name.to_string())));
+            return Some(error(name.span(), add_to_key(&name.to_string())));
         }
-        let is_covered = |found: &Use| covered.iter().any(|path| found.fields.starts_with(path));
+        let is_covered = |found: &Use| covered.iter().any(|path| found.path().starts_with(path));
         let uses = uses_in(&self.function.code()?, name);
-        let Use { fields, span } = uses.into_iter().find(|found| !is_covered(found))?;
+        let Use { fields, span, .. } = uses.into_iter().find(|found| !is_covered(found))?;
         let path = spelled(name, &fields);
         let message = if covered.iter().any(|inner| inner.starts_with(&fields)) {
             format!(

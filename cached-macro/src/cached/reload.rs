@@ -14,7 +14,8 @@ impl Cached<'_> {
     /// may read task-locals, which a background task does not have.
     pub(super) fn context(&self) -> Option<TokenStream> {
         let (support, cache) = (self.scope.support, self.options.cache.get());
-        let is_computed = |p: &&Placeholder| !self.scope.trace([*p]).0.is_empty();
+        let is_computed =
+            |p: &&Placeholder| self.scope.trace([*p]).0.iter().any(|entry| !entry.is_place());
         let placeholders: Vec<_> = self.key.placeholders.iter().filter(is_computed).collect();
         let (computed, parts) =
             (self.scope.computed(placeholders.iter().copied()), self.part_list(&placeholders));
@@ -36,7 +37,12 @@ impl Cached<'_> {
             .iter()
             .map(|context| quote!(let __context = #context;))
             .collect::<TokenStream>();
-        let check = context.map(|context| quote!(__context.check(|| #context);));
+        let is_inline =
+            self.scope.trace(&self.key.placeholders).0.iter().any(|entry| entry.leaves_closures());
+        let check = context.map(|context| match is_inline {
+            true => quote!(let __here = #context; __context.check(|| __here);),
+            false => quote!(__context.check(|| #context);),
+        });
         let (mut borrows, mut body) = (quote!(), quote!(#check { #body }));
         let support = self.scope.support;
         let mut own =

@@ -33,7 +33,7 @@ pub struct WarmUpReport {
 }
 
 impl Cache {
-    /// Calls `load` for each of `items`, eight at a time, with this cache ambient.
+    /// Calls `load` for each of `items`, eight at a time, in this cache's [`scope`](Self::scope).
     ///
     /// `load` calls a cached function, so what L2 already has costs the database nothing.
     pub fn warm_up<I, L, F>(&self, items: I, load: L) -> WarmUp<I::IntoIter, L, fn(&WarmUpReport)>

@@ -137,7 +137,7 @@ impl Call {
             WARNING.call_once(|| {
                 tracing::warn!(
                     template,
-                    "a key part failed to serialize, so the call is not cached"
+                    "a key part failed to serialize, or has a masked `Debug` and no `Hash`, so the call is not cached"
                 )
             });
             LoadContext::current()?.end_by(Instant::now());

@@ -3,7 +3,8 @@
 //! A reader whose decoded value has another digest than the writer's has misread it. The
 //! digest is part of the entry format: changing it turns every stored entry into a miss.
 
-use std::mem::take;
+use std::any::type_name;
+use std::mem::{needs_drop, take};
 
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
@@ -46,13 +47,21 @@ struct Summarizer {
     limits: Limits,
     depth: usize,
     last_type: &'static str,
+    /// The types with a lock that the walk is inside, each with its depth.
+    locks: Vec<(&'static str, usize)>,
 }
 
 pub(crate) fn summarize<T: Serialize + ?Sized>(
     value: &T,
     limits: Limits,
 ) -> Result<Summary, Unwalkable> {
-    let mut sink = Summarizer { summary: Summary::default(), limits, depth: 0, last_type: "" };
+    let mut sink = Summarizer {
+        summary: Summary::default(),
+        limits,
+        depth: 0,
+        last_type: "",
+        locks: Vec::new(),
+    };
     walk(value, &mut sink)?;
     sink.check_work().map(|()| sink.summary)
 }
@@ -64,6 +73,17 @@ fn mix(state: u64, word: u64) -> u64 {
 }
 
 impl Summarizer {
+    /// Serializing takes each lock, so a cycle through one would wait for itself.
+    fn enter_lock(&mut self, name: &'static str) -> Walked {
+        if name.contains("Mutex<") {
+            if self.locks.iter().any(|(outer, _)| *outer == name) {
+                return Err(Unwalkable::TooDeep);
+            }
+            self.locks.push((name, self.depth));
+        }
+        Ok(())
+    }
+
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn absorb(&mut self, tag: u64, word: u64, bytes: usize) {
         self.summary.digest = mix(self.summary.digest.wrapping_add(tag), word);
@@ -100,17 +120,21 @@ impl Sink for Summarizer {
     type Frame = OpenGroup;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn enter(&mut self) -> Result<usize, Unwalkable> {
+    fn enter<T: ?Sized>(&mut self) -> Result<usize, Unwalkable> {
         self.depth += 1;
         self.summary.work += 1;
         if self.depth > self.limits.depth {
             return Err(Unwalkable::TooDeep);
+        }
+        if needs_drop::<T>() && self.limits.depth != usize::MAX {
+            self.enter_lock(type_name::<T>())?;
         }
         self.check_work().map(|()| self.summary.bytes)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn leave(&mut self, bytes_before: usize, size: usize) {
+        self.locks.pop_if(|(_, depth)| *depth == self.depth);
         self.depth -= 1;
         self.summary.bytes = self.summary.bytes.max(bytes_before + size);
     }

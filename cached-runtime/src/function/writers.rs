@@ -77,6 +77,12 @@ fn difference(writer: &Recipe, reader: &Recipe) -> Option<String> {
         (_, Some(call), ..) => {
             Some(format!("only the writer calls `{call}`, so give both the same `with`"))
         }
+        // `<tags>` and `<query.tags>` are most likely the same list.
+        (.., Some(true), None)
+            if reader.name.rsplit_once('.').is_some_and(|(_, field)| field == writer.name) =>
+        {
+            None
+        }
         (.., Some(true), Some(false) | None) => Some(format!(
             "the writer has a list where the reader has one value, so add `each = {}`",
             writer.name

@@ -17,10 +17,14 @@ use serde::Serialize;
 
 use super::{Hashed, TypeName};
 use crate::debug_text::DebugText;
-use crate::walk::Walked;
+use crate::walk::{Unwalkable, Walked};
 
 /// A call whose part prints as more than this is not cached.
 const LONGEST_DEBUG_TEXT: usize = 4 << 20;
+
+/// How `Debug` impls commonly show that they leave something out.
+const MASKS: [&str; 8] =
+    ["***", "•••", " .. }", "..)", "redacted", "<hidden>", "[filtered]", "<secret>"];
 
 /// A type that can fill a placeholder: any that implements `Serialize`.
 ///
@@ -122,7 +126,14 @@ impl<T: Serialize + Debug + ?Sized> Part for ByDebug<'_, T> {
     }
 
     fn identify(&self, out: &mut impl Hasher) -> Walked {
-        DebugText::of(&self.0, LONGEST_DEBUG_TEXT).map(|text| out.write_u64(text.digest()))
+        let shown = DebugText::of(&self.0, LONGEST_DEBUG_TEXT)?;
+        // With `Debug` masked as well, nothing tells two secrets apart.
+        let text = shown.text.to_ascii_lowercase();
+        if MASKS.iter().any(|mask| text.contains(mask)) {
+            return Err(Unwalkable::Refused);
+        }
+        out.write_u64(shown.digest());
+        Ok(())
     }
 }
 
