@@ -67,6 +67,7 @@ mod stats;
 mod cause;
 mod clock;
 mod debug_text;
+mod liveness;
 mod walk;
 
 #[cfg(test)]

@@ -1,12 +1,15 @@
 //! `max_loads`, `load_rate` and `shed_after`. They are local, so they hold with Redis away.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::function::Options;
+use crate::key::Name;
 
 /// Timers tick in milliseconds, so a high rate has to make up for this much lateness.
 const CATCH_UP: Duration = Duration::from_millis(5);
@@ -18,7 +21,12 @@ const CATCH_UP: Duration = Duration::from_millis(5);
 pub struct Overloaded;
 
 pub(crate) struct Limits {
-    slots: Option<Arc<Semaphore>>,
+    slots: Arc<Semaphore>,
+    /// One key may take half of the slots, so that a key whose loads hang leaves some for the rest.
+    slots_per_key: usize,
+    by_key: parking_lot::Mutex<HashMap<Name, Arc<Semaphore>>>,
+    /// Set once one of its loads has called another function with limits.
+    calls_others: AtomicBool,
     /// When the next load may start. The lock is fair, so it is also the queue.
     next_start: Mutex<Instant>,
     interval: Duration,
@@ -27,28 +35,48 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub fn of(options: &Options) -> Option<Self> {
+        let count = if options.max_loads == 0 { usize::MAX } else { options.max_loads };
+        let count = count.min(Semaphore::MAX_PERMITS);
         (options.max_loads > 0 || !options.load_interval.is_zero()).then(|| Self {
-            slots: (options.max_loads > 0)
-                .then(|| Semaphore::new(options.max_loads.min(Semaphore::MAX_PERMITS)).into()),
+            slots: Semaphore::new(count).into(),
+            slots_per_key: (count / 2).max(2),
+            by_key: Default::default(),
+            calls_others: false.into(),
             next_start: Instant::now().into(),
             interval: options.load_interval,
             shed_after: options.shed_after,
         })
     }
 
-    /// Waits for a turn to load. The load holds what this returns.
-    pub async fn admit(&self) -> Result<Option<OwnedSemaphorePermit>, Overloaded> {
-        if self.shed_after.is_zero() {
-            return Ok(self.turn().await);
-        }
-        timeout(self.shed_after, self.turn()).await.map_err(|_| Overloaded)
+    /// A slot that is yet to be taken.
+    pub fn slot_for(self: &Arc<Self>, key: Option<Name>) -> Slot {
+        let new = || Semaphore::new(self.slots_per_key).into();
+        let key =
+            key.map(|key| (key.clone(), self.by_key.lock().entry(key).or_insert_with(new).clone()));
+        Slot { limits: self.clone(), key, permits: Vec::new() }
     }
 
-    async fn turn(&self) -> Option<OwnedSemaphorePermit> {
-        let slot = match &self.slots {
-            Some(slots) => slots.clone().acquire_owned().await.ok(),
-            None => None,
-        };
+    /// Called when one of this function's loads needs a slot of `inner`. It may wait for one only
+    /// if the loads of `inner` wait for nobody, since any other could be waiting for this one.
+    pub fn must_not_wait_for(&self, inner: &Self) -> bool {
+        self.calls_others.store(true, SeqCst);
+        inner.calls_others.load(SeqCst)
+    }
+
+    pub async fn unless_shed(
+        &self,
+        since: Instant,
+        wait: impl Future<Output = ()>,
+    ) -> Result<(), Overloaded> {
+        if self.shed_after.is_zero() {
+            wait.await;
+            return Ok(());
+        }
+        timeout_at(since + self.shed_after, wait).await.map_err(|_| Overloaded)
+    }
+
+    /// Waits until `load_rate` allows another load.
+    pub async fn pace(&self) {
         if !self.interval.is_zero() {
             let mut next_start = self.next_start.lock().await;
             if *next_start > Instant::now() {
@@ -57,6 +85,41 @@ impl Limits {
             let late = next_start.elapsed();
             *next_start += self.interval + if late > CATCH_UP { late } else { Duration::ZERO };
         }
-        slot
+    }
+}
+
+/// A place among `max_loads`, which a load holds until it ends.
+pub(crate) struct Slot {
+    limits: Arc<Limits>,
+    key: Option<(Name, Arc<Semaphore>)>,
+    permits: Vec<OwnedSemaphorePermit>,
+}
+
+impl Slot {
+    fn semaphores(&self) -> impl Iterator<Item = Arc<Semaphore>> + use<> {
+        self.key.as_ref().map(|key| key.1.clone()).into_iter().chain([self.limits.slots.clone()])
+    }
+
+    pub fn try_take(&mut self) -> bool {
+        let permits = self.semaphores().map(Semaphore::try_acquire_owned).collect::<Result<_, _>>();
+        permits.map(|permits| self.permits = permits).is_ok()
+    }
+
+    pub async fn take(&mut self) {
+        for semaphore in self.semaphores() {
+            self.permits.extend(semaphore.acquire_owned().await);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.permits.clear();
+        let Some((key, semaphore)) = self.key.take() else { return };
+        let mut by_key = self.limits.by_key.lock();
+        drop(semaphore);
+        if by_key.get(&key).is_some_and(|semaphore| Arc::strong_count(semaphore) == 1) {
+            by_key.remove(&key);
+        }
     }
 }

@@ -207,7 +207,7 @@ pub(super) fn poll_loader<R>(
     // It is on the stack meanwhile, so that a panic drops it as a failure even if it is caught.
     let Some(permit) = slot.take() else { return loader.poll(cx) };
     let mut result = Poll::Pending;
-    permit.enter(&mut || result = loader.as_mut().poll(cx));
+    permit.poll(cx, &mut |cx| loader.as_mut().poll(cx).map(|value| result = Poll::Ready(value)));
     *slot = Some(permit);
     result
 }

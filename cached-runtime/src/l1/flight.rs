@@ -2,7 +2,7 @@
 //! want the key wait for its outcome.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -12,6 +12,7 @@ use super::table::Entry;
 use super::{L1, Lifetime};
 use crate::codec::{Token, Value};
 use crate::key::{MissedKey, Name};
+use crate::liveness::{CHECK_EVERY, Liveness};
 
 #[derive(Clone)]
 pub(crate) struct Answer {
@@ -49,19 +50,30 @@ pub(crate) struct Flight {
     pub(super) began: u64,
     /// When followers give up on it.
     pub deadline: Mutex<Instant>,
+    pub(super) leader: Arc<Liveness>,
+    /// Set while its leader queues for `max_loads`, and holds no slot of any function.
+    pub is_queued: AtomicBool,
     pub(super) followers: AtomicUsize,
     pub(super) outcome: SetOnce<Outcome>,
 }
 
 impl Flight {
     /// Waits on behalf of a call that began when this instance had seen `called` invalidations.
-    pub async fn wait(&self, called: u64) -> Outcome {
+    /// A call that `holds_a_slot` must not wait for a leader that may need that slot.
+    pub async fn wait(&self, called: u64, holds_a_slot: bool) -> Outcome {
         loop {
-            let deadline = *self.deadline.lock();
+            if holds_a_slot && self.is_queued.load(Ordering::Relaxed) {
+                return Outcome::Retry;
+            }
+            let deadline = (Instant::now() + CHECK_EVERY).min(*self.deadline.lock());
             match timeout_at(deadline, self.outcome.wait()).await {
                 // That invalidation may have returned before this call began.
                 Ok(Outcome::Answered(_, true)) if called > self.began => return Outcome::Retry,
                 Ok(outcome) => return outcome.clone(),
+                Err(_) if self.leader.is_parked() => {
+                    *self.deadline.lock() = Instant::now();
+                    return Outcome::Retry;
+                }
                 Err(_) if *self.deadline.lock() <= Instant::now() => return Outcome::Failed,
                 Err(_) => {}
             }
@@ -100,11 +112,6 @@ impl Leader {
             self.l1.lock().detach(&self.flight);
             self.tell(|| outcome);
         }
-    }
-
-    /// False once the key has been invalidated.
-    pub fn is_attached(&self) -> bool {
-        self.l1.lock().is_attached(&self.flight)
     }
 
     /// The flight has been detached, so nobody else can join now.

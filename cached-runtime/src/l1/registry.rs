@@ -19,6 +19,7 @@ use super::{Answer, Flight, Hasher, L1, Leader, Lifetime, SAMPLES};
 use crate::codec::Value;
 use crate::function::Instantiation;
 use crate::key::{EntryId, MissedKey, Name};
+use crate::liveness::Liveness;
 
 /// Enough to tell the eviction policy of nearly every hit, up to a hit ratio of 90%.
 const SAMPLES_PER_MISS: usize = 8;
@@ -87,11 +88,13 @@ impl Locked<'_> {
         key: &MissedKey,
         retry_slot: usize,
         now: Instant,
+        holds_a_slot: bool,
     ) -> Option<(Arc<Flight>, usize)> {
-        let flight =
-            self.registry.flights.get(&self.hash(&key.name))?.iter().rfind(|flight| {
-                flight.retry_slot == retry_slot && flight.key.packed == key.packed
-            })?;
+        let flight = self.registry.flights.get(&self.hash(&key.name))?.iter().rfind(|flight| {
+            flight.retry_slot == retry_slot
+                && flight.key.packed == key.packed
+                && !(holds_a_slot && flight.is_queued.load(Relaxed))
+        })?;
         let is_of_use =
             *flight.deadline.lock() > now && !self.is_outdated(flight, flight.key.declared.iter());
         is_of_use.then(|| (flight.clone(), flight.followers.fetch_add(1, Relaxed)))
@@ -103,17 +106,22 @@ impl Locked<'_> {
         key: &Arc<MissedKey>,
         retry_slot: usize,
         deadline: Instant,
+        leader: &Arc<Liveness>,
     ) -> Leader {
-        let ((followers, outcome), began) = (Default::default(), self.invalidations());
+        let ((is_queued, followers, outcome), began) = (Default::default(), self.invalidations());
         let (key, deadline, hash) = (key.clone(), deadline.into(), self.hash(&key.name));
-        let flight = Arc::new(Flight { key, retry_slot, began, deadline, followers, outcome });
+        let flight = Arc::new(Flight {
+            key,
+            retry_slot,
+            began,
+            deadline,
+            leader: leader.clone(),
+            is_queued,
+            followers,
+            outcome,
+        });
         self.registry.flights.entry(hash).or_default().push(flight.clone());
         Leader { l1: l1.clone(), flight, has_ended: false }
-    }
-
-    pub(super) fn is_attached(&self, flight: &Arc<Flight>) -> bool {
-        let flights = self.registry.flights.get(&self.hash(&flight.key.name));
-        flights.is_some_and(|all| all.iter().any(|other| Arc::ptr_eq(other, flight)))
     }
 
     /// False if it was detached already.

@@ -144,6 +144,7 @@ impl Supervisor {
         let Connection { client, replication_id, lost } = connection;
         let mut tasks =
             JoinSet::from_iter((0..BATCH_WORKERS).map(|_| client.clone().batch_worker()));
+        tasks.spawn(client.clone().backlog_worker());
         start_tasks(&client, &mut tasks);
         let cause = tokio::select! {
             biased;

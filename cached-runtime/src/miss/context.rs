@@ -79,9 +79,9 @@ impl LoadContext {
     }
 
     /// Polls the loader as this load.
-    pub fn enter(self: &Arc<Self>, poll: impl FnOnce()) {
+    pub fn enter<T>(self: &Arc<Self>, poll: impl FnOnce() -> T) -> T {
         let _slow_path = SlowPathGuard::enter();
-        LOAD.sync_scope(self.clone(), poll);
+        LOAD.sync_scope(self.clone(), poll)
     }
 
     /// Those on `instance` of this load and the running loads round it, innermost first.

@@ -37,7 +37,7 @@ pub enum Mode {
 pub(crate) struct FunctionState {
     pub template: &'static str,
     pub counters: Arc<Counters>,
-    pub limits: Option<Limits>,
+    pub limits: Option<Arc<Limits>>,
     /// How many of its latest reads in a row have found no key in L2.
     pub absences: AtomicU8,
     /// Set once a background reload has lacked its caller's context.
@@ -111,7 +111,7 @@ impl Instance {
         let state = FunctionState {
             template: function.template,
             counters: twin.map(|twin| twin.counters.clone()).unwrap_or_default(),
-            limits: Limits::of(options),
+            limits: Limits::of(options).map(Arc::new),
             absences: AtomicU8::new(0),
             reloads_in_caller: AtomicBool::new(false),
             size_warning: Throttle::default(),

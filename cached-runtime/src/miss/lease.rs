@@ -15,6 +15,7 @@ use crate::clock::millis;
 use crate::codec::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
 use crate::key::Name;
 use crate::l2::{ClientSlot, Op, Reply};
+use crate::liveness::Liveness;
 
 /// How long a dead holder delays the others.
 const LEASE: Duration = Duration::from_secs(2);
@@ -66,12 +67,23 @@ impl Remote {
 
     /// The operation that takes the lease if the key is still as it was seen. The guard exists
     /// before that is sent, so that a cancelled call releases the lease too.
-    pub fn claim(&self, key: &Name, now: u64, leases: &Arc<Leases>) -> (Lease, Op) {
+    pub fn claim(
+        &self,
+        key: &Name,
+        now: u64,
+        leases: &Arc<Leases>,
+        load: &Arc<Liveness>,
+    ) -> (Lease, Op) {
         let seen = if let Self::Present(head) = self { Some(head.clone()) } else { None };
         let kept = seen.as_deref().and_then(Header::read).map(|header| header.token);
         let (token, leased_until) = (kept.unwrap_or_else(Token::new), now + millis(LEASE));
         let header = Header { token, holder: fastrand::u32(1..), leased_until };
-        let id = leases.held.lock().insert(Held { key: key.clone(), header, released: None });
+        let id = leases.held.lock().insert(Held {
+            key: key.clone(),
+            header,
+            load: Some(load.clone()),
+            released: None,
+        });
         let (key, value, ttl) =
             (key.clone(), Bytes::copy_from_slice(&header.to_bytes()), TOKEN_LIFE);
         let op = match (seen, kept) {
@@ -116,6 +128,8 @@ struct Held {
     key: Name,
     /// Its deadline is that of the latest claim or renewal.
     header: Header,
+    /// `None` once the lease was released because nobody polls its load.
+    load: Option<Arc<Liveness>>,
     /// When its load ended, if the release could not be sent then.
     released: Option<Instant>,
 }
@@ -144,7 +158,8 @@ impl Leases {
         Arc::new(Self { l2, held: Mutex::default() })
     }
 
-    /// Renews the leases that are due, and sends the releases that an outage held up.
+    /// Renews the leases that are due, and releases those of parked loads, and sends the releases
+    /// that an outage held up.
     pub fn maintain(&self) {
         let mut held = self.held.lock();
         let Some(client) = self.l2.client() else {
@@ -152,9 +167,11 @@ impl Leases {
         };
         let (leased_until, mut ops) = (client.clock.now() + millis(LEASE), Vec::new());
         held.retain(|_, lease| {
-            if lease.released.is_some() {
+            if lease.released.is_some() || lease.load.take_if(|load| load.is_parked()).is_some() {
                 ops.push(lease.release());
-            } else if leased_until.abs_diff(lease.header.leased_until) >= millis(RENEW_EVERY) {
+            } else if lease.load.is_some()
+                && leased_until.abs_diff(lease.header.leased_until) >= millis(RENEW_EVERY)
+            {
                 lease.header.leased_until = leased_until;
                 ops.push(lease.rewrite(lease.header));
             }

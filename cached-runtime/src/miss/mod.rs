@@ -26,6 +26,7 @@ mod lease;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -46,7 +47,8 @@ use crate::function::{Expiry, Instantiation, Options};
 use crate::key::{MissedKey, Name};
 use crate::l1::{Answer, Leader, Lifetime, Outcome};
 use crate::l2::{Op, Ops, Reply, Unavailable};
-use crate::limits::Overloaded;
+use crate::limits::{Limits, Overloaded, Slot};
+use crate::liveness::Liveness;
 use access::{L2Access, Markers};
 use context::Observed;
 use instance::FunctionState;
@@ -56,9 +58,8 @@ use lease::{Remote, TOKEN_LIFE};
 const WAVES: [usize; 4] = [1, 1, 2, 16];
 /// The retry slot of background reloads, which no caller joins.
 const RELOAD_SLOT: usize = usize::MAX;
-/// A batch waits for overlapping flights this often, and then leads whatever is left.
-const BATCH_ROUNDS: usize = 3;
-/// A call waits for this many holders, and loses this many claims, before it loads anyway.
+/// For each of its keys, a call waits for this many holders, and loses this many claims, before
+/// it loads anyway.
 const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
 /// After this many absent keys in a row, a function claims without reading first.
@@ -140,6 +141,7 @@ pub(crate) struct Miss {
     /// The load whose loader made this call.
     outer: Option<Arc<LoadContext>>,
     l2: L2Access,
+    liveness: Arc<Liveness>,
     pub span: Span,
 }
 
@@ -158,6 +160,7 @@ impl Miss {
             keys: keys.into_iter().map(unanswered).collect(),
             outer: LoadContext::current(),
             l2: L2Access { client, counters: state.counters.clone() },
+            liveness: Arc::default(),
             span: tracing::info_span!("cache_miss", template = state.template),
             state,
         })
@@ -168,7 +171,11 @@ impl Miss {
     }
 
     /// Answers the keys that it can, and gets permission to load the rest.
-    pub async fn acquire(mut self: Box<Self>) -> Acquired {
+    pub async fn acquire(self: Box<Self>) -> Acquired {
+        self.liveness.clone().watch(self.answer_or_admit()).await
+    }
+
+    async fn answer_or_admit(mut self: Box<Self>) -> Acquired {
         self.choose_purpose();
         if self.enclosing().next().is_some() {
             Box::pin(self.become_a_dependency()).await;
@@ -183,7 +190,7 @@ impl Miss {
         } else {
             self.limit_outer(Instant::now());
         }
-        if self.keys.iter().any(|(_, state)| !matches!(state, KeyState::Answered(_))) {
+        if !self.is_answered() {
             return self.admit().await;
         }
         let values = self.take_values();
@@ -225,8 +232,9 @@ impl Miss {
         // A value for L2 must not be built from this instance's memory, because the notice of
         // an invalidation could still be on its way here.
         let trusts_memory = !self.outer_may_fill_l2();
-        let mut called = None;
-        for round in 0.. {
+        let (mut called, holds_a_slot) = (None, self.slot_holder().is_some());
+        let give_up = Instant::now() + self.request.options.max_wait;
+        loop {
             if trusts_memory {
                 self.answer_from_memory();
             }
@@ -237,10 +245,11 @@ impl Miss {
                 for (at, (key, state)) in self.keys.iter().enumerate().filter(|_| trusts_memory) {
                     if let KeyState::Unanswered { failures, retry_slot } = *state
                         && failures < WAVES.len()
-                        && (self.keys.len() == 1 || round < BATCH_ROUNDS + failures)
+                        && (self.keys.len() == 1 || now < give_up || failures > 0)
                     {
                         followed.extend(
-                            l1.follow(key, retry_slot, now).map(|joined| (at, failures, joined)),
+                            l1.follow(key, retry_slot, now, holds_a_slot)
+                                .map(|joined| (at, failures, joined)),
                         );
                     }
                 }
@@ -249,7 +258,7 @@ impl Miss {
                 for (key, state) in self.keys.iter_mut().filter(|_| followed.is_empty()) {
                     if let KeyState::Unanswered { failures, retry_slot } = *state {
                         *state = KeyState::leading(
-                            l1.lead(&self.instance.l1, key, retry_slot, deadline),
+                            l1.lead(&self.instance.l1, key, retry_slot, deadline, &self.liveness),
                             failures < 2,
                         );
                     }
@@ -260,7 +269,7 @@ impl Miss {
             }
             self.state.counters.waits.add(followed.len() as u64);
             for (at, failures, (flight, number)) in followed {
-                match Box::pin(flight.wait(called.unwrap_or_default())).await {
+                match Box::pin(flight.wait(called.unwrap_or_default(), holds_a_slot)).await {
                     Outcome::Answered(answer, _) if !self.may_see_uncommitted(answer.names()) => {
                         self.take_answer(at, answer, None);
                     }
@@ -341,7 +350,9 @@ impl Miss {
             let now = self.l2.now()?;
             let held =
                 self.open_keys(|key| key.waits_for_lease && key.remote.holder(now).is_some());
-            let is_patient = !is_reload && holders < HOLDERS && lost_claims < LOST_CLAIMS;
+            let is_patient = !is_reload
+                && holders < HOLDERS * self.keys.len()
+                && lost_claims < LOST_CLAIMS * self.keys.len();
             if is_patient && !held.is_empty() && Instant::now() < give_up {
                 self.state.counters.waits.add(held.len() as u64);
                 Box::pin(self.poll_leases(held, give_up)).await?;
@@ -498,7 +509,8 @@ impl Miss {
         let (now, mut claimed, mut ops) = (self.l2.now()?, PerKey::new(), Ops::new());
         for at in self.open_keys(|key| key.remote.holder(now).is_none()) {
             let (missed, KeyState::Leading(key)) = &self.keys[at] else { continue };
-            let (lease, op) = key.remote.claim(&missed.name, now, &self.instance.leases);
+            let (lease, op) =
+                key.remote.claim(&missed.name, now, &self.instance.leases, &self.liveness);
             claimed.push((at, lease));
             ops.push(op);
         }
@@ -521,13 +533,14 @@ impl Miss {
     async fn admit(mut self: Box<Self>) -> Acquired {
         let purpose = self.request.purpose;
         let is_counted = !matches!(purpose, Purpose::Bypass | Purpose::Recursion);
-        // A load that holds a slot must not queue behind itself.
-        let holds_a_slot = self.enclosing().any(|load| Arc::ptr_eq(&load.function, &self.state));
-        let slot = match self.state.limits.as_ref().filter(|_| is_counted && !holds_a_slot) {
-            Some(limits) => Box::pin(limits.admit()).await,
+        let slot = match self.state.limits.clone().filter(|_| is_counted) {
+            Some(limits) => Box::pin(self.wait_for_turn(&limits)).await,
             None => Ok(None),
         };
         let Ok(slot) = slot else { return self.refuse() };
+        if self.is_answered() {
+            return Acquired::Values(self.take_values(), None);
+        }
         // A marker that is made before the load needs no proof of its age afterwards.
         let mut names = Vec::new();
         for (missed, state) in &self.keys {
@@ -542,8 +555,8 @@ impl Miss {
         leading(&mut self.keys)
             .for_each(|key| *key.leader.flight.deadline.lock() = started + max_wait);
         self.state.counters.loads.add(is_counted.into());
-        let context =
-            matches!(purpose, Purpose::Answer | Purpose::Reload).then(|| self.load_context());
+        let context = (matches!(purpose, Purpose::Answer | Purpose::Reload) || slot.is_some())
+            .then(|| self.load_context());
         Acquired::Permit(Box::new(Permit {
             miss: self,
             context,
@@ -551,6 +564,41 @@ impl Miss {
             started: is_counted.then_some(started),
             slot,
         }))
+    }
+
+    /// A load that has a slot may need this call's keys, so this call keeps nobody with a slot
+    /// waiting while it queues: it gives up its leases, and looks at L2 again afterwards.
+    async fn wait_for_turn(&mut self, limits: &Arc<Limits>) -> Result<Option<Slot>, Overloaded> {
+        let (holder, since) = (self.slot_holder().cloned(), Instant::now());
+        if holder.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, limits)) {
+            return Ok(None);
+        }
+        let is_single = self.keys.len() == 1 && self.request.purpose == Purpose::Answer;
+        let mut slot = limits.slot_for(is_single.then(|| self.keys[0].0.name.clone()));
+        if !holder.as_ref().is_some_and(|holder| holder.must_not_wait_for(limits))
+            && !slot.try_take()
+        {
+            for key in leading(&mut self.keys).filter(|key| key.remote.token().is_some()) {
+                key.remote = Remote::Absent;
+            }
+            let set_queued = |miss: &mut Self, is_queued| {
+                leading(&mut miss.keys)
+                    .for_each(|key| key.leader.flight.is_queued.store(is_queued, Relaxed));
+            };
+            set_queued(self, holder.is_none());
+            limits.unless_shed(since, slot.take()).await?;
+            set_queued(self, false);
+            if matches!(self.request.purpose, Purpose::Answer | Purpose::Reload) {
+                if self.request.purpose == Purpose::Answer && !self.outer_may_fill_l2() {
+                    self.answer_from_memory();
+                }
+                let _ = self.read_or_claim().await;
+            }
+        }
+        if !self.is_answered() {
+            limits.unless_shed(since, limits.pace()).await?;
+        }
+        Ok(Some(slot))
     }
 
     fn refuse(mut self: Box<Self>) -> Acquired {
@@ -579,13 +627,13 @@ impl Miss {
 /// is dropped instead, another caller takes over.
 pub(crate) struct Permit {
     miss: Box<Miss>,
-    /// `None` if the value will not be cached.
+    /// `None` if the value will not be cached, and the load has no limits.
     context: Option<Arc<LoadContext>>,
     /// The markers that existed before the data behind them was read.
     markers: Markers,
     /// `None` once the load has been counted in the figures, or if it is not to be.
     started: Option<Instant>,
-    slot: Option<OwnedSemaphorePermit>,
+    slot: Option<Slot>,
 }
 
 /// What the loader returned for one key.
@@ -619,15 +667,19 @@ impl Permit {
     }
 
     /// Polls the loader inside its load's context and span.
-    pub fn enter(&self, poll: &mut dyn FnMut()) {
-        match &self.context {
-            Some(context) => self.miss.span.in_scope(|| context.enter(poll)),
-            None => poll(),
-        }
+    pub fn poll(&self, cx: &mut Context<'_>, poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
+        let _ = self.miss.liveness.poll(cx, |cx| match &self.context {
+            Some(context) => self.miss.span.in_scope(|| context.enter(|| poll(cx))),
+            None => poll(cx),
+        });
     }
 
     /// Takes a value for each key that has none yet, in order, and returns those of all keys.
-    pub async fn fill(mut self: Box<Self>, loaded: PerKey<Loaded>) -> PerKey<Value> {
+    pub async fn fill(self: Box<Self>, loaded: PerKey<Loaded>) -> PerKey<Value> {
+        self.miss.liveness.clone().watch(self.check_and_store(loaded)).await
+    }
+
+    async fn check_and_store(mut self: Box<Self>, loaded: PerKey<Loaded>) -> PerKey<Value> {
         let started = self.started;
         let missing =
             PerKey::from_iter(self.keys().enumerate().filter(|(_, key)| key.1).map(|(at, _)| at));
@@ -665,7 +717,8 @@ impl Permit {
         self.started
             .take()
             .inspect(|at| self.miss.state.counters.load_latency.record(at.elapsed()));
-        self.context.take()?.observed.lock().take()
+        let observed = self.context.take()?.observed.lock().take();
+        observed.filter(|_| self.miss.request.purpose != Purpose::LimitOnly)
     }
 
     // Step 5: dependencies that the loader revealed.
@@ -895,9 +948,8 @@ impl Miss {
     /// have been invalidated since, so it reads again.
     async fn read_stale(&mut self, at: usize) -> bool {
         let grace = self.request.options.stale_if_error;
-        let is_attached =
-            matches!(&self.keys[at].1, KeyState::Leading(key) if key.leader.is_attached());
-        if !grace.is_zero() && self.has_a_token() && is_attached {
+        let is_invalidated = self.instance.invalidator.pending(&self.keys[at].0.name).is_some();
+        if !grace.is_zero() && self.has_a_token() && !is_invalidated {
             let _ = self.read_l2(grace).await;
         }
         matches!(self.keys[at].1, KeyState::Answered(_))
@@ -906,7 +958,7 @@ impl Miss {
     /// Ends the flights with no value.
     fn abandon(&mut self, outcome: &Outcome) {
         let is_reload = self.request.purpose == Purpose::Reload;
-        if self.keys.iter().any(|(_, state)| !matches!(state, KeyState::Answered(_))) {
+        if !self.is_answered() {
             self.limit_outer(Instant::now());
         }
         for key in leading(&mut self.keys) {
@@ -935,6 +987,15 @@ impl Miss {
     fn open_keys(&self, matches: impl Fn(&Leading) -> bool) -> PerKey<usize> {
         let is_open = |at: &usize| matches!(&self.keys[*at].1, KeyState::Leading(key) if !matches!(key.remote, Remote::Unusable) && matches(key));
         (0..self.keys.len()).filter(is_open).collect()
+    }
+
+    fn is_answered(&self) -> bool {
+        self.keys.iter().all(|(_, state)| matches!(state, KeyState::Answered(_)))
+    }
+
+    /// The limits of the innermost enclosing load that has any.
+    fn slot_holder(&self) -> Option<&Arc<Limits>> {
+        self.enclosing().find_map(|load| load.function.limits.as_ref())
     }
 
     fn has_a_token(&self) -> bool {
@@ -988,10 +1049,15 @@ impl Reload {
         let (l1, key) = (&miss.instance.l1, &miss.keys[0].0);
         let leader = {
             let mut locked = l1.lock();
-            locked
-                .follow(key, RELOAD_SLOT, now)
-                .is_none()
-                .then(|| locked.lead(l1, key, RELOAD_SLOT, miss.deadline_to_start_loading(now)))?
+            locked.follow(key, RELOAD_SLOT, now, false).is_none().then(|| {
+                locked.lead(
+                    l1,
+                    key,
+                    RELOAD_SLOT,
+                    miss.deadline_to_start_loading(now),
+                    &miss.liveness,
+                )
+            })?
         };
         (miss.keys[0].1, miss.request.purpose, miss.outer) =
             (KeyState::leading(leader, true), Purpose::Reload, None);

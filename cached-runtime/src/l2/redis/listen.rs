@@ -4,13 +4,14 @@ use fred::interfaces::{EventInterface, PubsubInterface, TrackingInterface};
 use fred::types::config::Config;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
+use tokio::task::coop::unconstrained;
 
 use super::command::{Command, array, text, unexpected};
 use super::node::Node;
 use crate::l2::{Event, Listener, StoreError};
 
 /// Messages that may wait for the listener. Losing any clears L1.
-const BACKLOG: usize = 2_048;
+const BACKLOG: usize = 16_384;
 
 pub(super) type Tasks = tokio::task::JoinSet<()>;
 
@@ -81,7 +82,8 @@ async fn forward<T: Clone>(
     event: impl Fn(T) -> Event,
 ) {
     loop {
-        match messages.recv().await {
+        // fred reads a whole burst in one turn, so this must not yield in the middle of it.
+        match unconstrained(messages.recv()).await {
             Ok(message) => listener(event(message)),
             Err(RecvError::Lagged(_)) => {
                 // The clearing covers all that is waiting.
