@@ -6,7 +6,7 @@ use cached_runtime::{depends_on, key, two_level_cached};
 use futures_util::future::join_all;
 use test_servers::Redis;
 
-use crate::world::{Db, DbError, Row, eventually, ms, on, spawn_on};
+use crate::world::{Db, DbError, Row, eventually, ms, on, settle, spawn_on};
 
 type Rows = Result<HashMap<u64, u64>, DbError>;
 
@@ -131,6 +131,7 @@ async fn a_hundred_ids_cost_one_command() {
     let (redis, db, ids) = (Redis::start(), Db::with_rows(100), Vec::from_iter(0..100));
     let (a, b) = (on(&redis).await, on(&redis).await);
     a.scope(db.rows(&ids)).await.unwrap();
+    settle(&a).await;
     let (reads, writes) = (redis.calls("mget"), redis.calls("set"));
     assert_eq!(b.scope(db.rows(&ids)).await, expected(0..100));
     assert_eq!((redis.calls("mget") - reads, redis.calls("set") - writes, db.queries()), (1, 0, 1));
@@ -185,4 +186,23 @@ async fn a_cached_spelling_does_not_make_another_one_missing() {
         let names = Vec::from_iter(names.iter().map(|name| name.to_string()));
         assert_eq!(cache.scope(users(&names)).await, [("alice".into(), 1)].into());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_overlapping_batches_loads_each_id_once() {
+    #[two_level_cached(key = "batch:crowd:<ids>", l1_ttl = "5m", l2_ttl = "30m", each = ids, skip(loaded))]
+    async fn stock(loaded: &std::sync::Mutex<Vec<u32>>, ids: &[u32]) -> HashMap<u32, u32> {
+        loaded.lock().unwrap().extend(ids);
+        tokio::time::sleep(ms(20)).await;
+        ids.iter().map(|id| (*id, 1)).collect()
+    }
+
+    let world = crate::world::World::Memory(cached_runtime::MemoryStore::new());
+    let (caches, loaded) = (join_all((0..4).map(|_| world.instance())).await, Default::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    let batches = Vec::from_iter((0..100).map(|_| random.choose_multiple(0..1_000, 30)));
+    let calls = batches.iter().zip(caches.iter().cycle());
+    join_all(calls.map(|(ids, cache)| cache.scope(stock(&loaded, ids)))).await;
+    let distinct = HashSet::<&u32>::from_iter(batches.iter().flatten()).len();
+    assert_eq!(loaded.lock().unwrap().len(), distinct);
 }

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::world::{
-    Db, DbError, Row, Runs, World, eventually, ms, on, patient, secs, spawn_on, timed,
+    Db, DbError, Row, Runs, World, eventually, ms, on, patient, secs, settle, spawn_on, timed,
 };
 
 async fn crowd(world: &World, db: &Db, callers: usize) -> Vec<Row> {
@@ -169,7 +169,7 @@ async fn another_instance_loads_when_the_holder_is_killed() {
 }
 
 #[tokio::test]
-async fn after_many_absent_keys_a_miss_claims_without_reading() {
+async fn a_miss_reads_and_claims_in_one_request() {
     let (redis, db) = (test_servers::Redis::start(), Db::with_rows(100));
     let (cache, other) = (on(&redis).await, on(&redis).await);
     let requests = || cache.stats().families[0].l2_latency.count;
@@ -177,11 +177,10 @@ async fn after_many_absent_keys_a_miss_claims_without_reading() {
         for id in from..from + 8 {
             assert_eq!(db.read(&cache, id).await, Some(id * 10));
         }
+        settle(&cache).await;
     };
     miss_eight(10).await;
-    assert_eq!(requests(), 8 * 3);
-    miss_eight(20).await;
-    assert_eq!(requests(), 8 * 3 + 8 * 2);
+    assert_eq!(requests(), 8 * 2);
 
     redis.command(&["SET", "row:1", "foreign"]);
     assert_eq!(
@@ -189,7 +188,21 @@ async fn after_many_absent_keys_a_miss_claims_without_reading() {
         (Some(10), "foreign".into())
     );
     join_all([2, 3].map(|id| db.read(&other, id))).await;
+    settle(&other).await;
     let (queries, asked) = (db.queries(), requests());
     assert_eq!((db.read(&cache, 2).await, db.read(&cache, 3).await), (Some(20), Some(30)));
-    assert_eq!((db.queries(), requests()), (queries, asked + 2 + 1), "only one guess is wrong");
+    assert_eq!((db.queries(), requests()), (queries, asked + 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_parked_load_holds_up_neither_its_own_task_nor_another_instance() {
+    let world = crate::world::World::Memory(cached_runtime::MemoryStore::new());
+    let ((a, b), db) = (world.pair().await, Db::with_rows(2).slow(ms(50)));
+    for (id, other) in [(0, &a), (1, &b)] {
+        let mut parked = Box::pin(db.read(&a, id));
+        assert!(tokio::time::timeout(ms(10), &mut parked).await.is_err());
+        let (row, took) = timed(db.read(other, id)).await;
+        assert!(took < secs(1), "{took:?}");
+        assert_eq!([row, parked.await], [Some(id * 10); 2]);
+    }
 }

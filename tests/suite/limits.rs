@@ -106,3 +106,48 @@ async fn a_rate_above_the_timers_resolution_is_reached() {
     let (_, took) = timed(cache.scope(join_all((0..5_000).map(fast)))).await;
     assert!((ms(990)..secs(1) + ms(10)).contains(&took), "{took:?}");
 }
+
+#[two_level_cached(key = "limit:even:<n>", l1_ttl = "5m", l2_ttl = "30m", max_loads = 2)]
+async fn even(n: u32) -> u32 {
+    tokio::time::sleep(ms(5)).await;
+    if n < 2 { n } else { Box::pin(odd(n / 2)).await + 1 }
+}
+
+#[two_level_cached(key = "limit:odd:<n>", l1_ttl = "5m", l2_ttl = "30m", max_loads = 2)]
+async fn odd(n: u32) -> u32 {
+    tokio::time::sleep(ms(5)).await;
+    if n < 2 { n } else { Box::pin(even(n / 2)).await + 1 }
+}
+
+#[tokio::test(start_paused = true)]
+async fn limited_functions_never_wait_for_each_other() {
+    for mode in [Mode::Both, Mode::L1Only, Mode::L2Only, Mode::Off] {
+        let cache = Cache::builder().build().await.unwrap();
+        cache.set_mode(mode);
+        let calls =
+            (1..40).rev().map(|n| cache.scope(async move { tokio::join!(even(n), odd(n)) }));
+        let depths = tokio::time::timeout(secs(5), join_all(calls)).await;
+        assert_eq!(depths.map(|depths| depths[0]), Ok((6, 6)), "{mode:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_key_leaves_slots_for_the_others() {
+    #[two_level_cached(
+        key = "limit:hung:<id>",
+        l1_ttl = "5m",
+        l2_ttl = "30m",
+        max_loads = 8,
+        max_wait = "200ms"
+    )]
+    async fn item(id: u64) -> u64 {
+        if id == 0 { std::future::pending().await } else { id }
+    }
+
+    let cache = Cache::builder().build().await.unwrap();
+    for _ in 0..40 {
+        spawn_on(&cache, item(0));
+        tokio::time::sleep(ms(100)).await;
+    }
+    assert_eq!(tokio::time::timeout(secs(1), cache.scope(item(1))).await, Ok(1));
+}

@@ -8,6 +8,7 @@ mod batches;
 mod crowds;
 mod dependencies;
 mod deployments;
+mod distance;
 mod expiry;
 mod keys;
 mod known_keys;

@@ -3,7 +3,7 @@
 use cached_runtime::{Cache, Invalidation, L2State, key};
 use test_servers::{Proxy, Redis, Traffic};
 
-use crate::world::{Db, eventually, on, patient, spawn_on};
+use crate::world::{Db, eventually, on, patient, settle, spawn_on};
 
 async fn sees(cache: &Cache, db: &Db, id: u64, value: u64) {
     eventually("the new row is seen", async || db.read(cache, id).await == Some(value)).await;
@@ -113,6 +113,7 @@ async fn a_plain_del_voids_a_load_under_way() {
     redis.command(&["DEL", "row:1"]);
     drop(gate);
     slow.await.unwrap().unwrap();
+    settle(&cache).await;
     assert_eq!(db.read(&cache, 1).await, Some(11));
 }
 
@@ -123,6 +124,7 @@ async fn a_notice_that_overtakes_a_reply_keeps_it_out_of_l1() {
     let (writer, reader) = (on(&redis).await, patient(&proxy.url()).build().await.unwrap());
     db.read(&writer, 1).await;
     db.read(&reader, 2).await;
+    tokio::join!(settle(&writer), settle(&reader));
     proxy.hold(Traffic::Replies);
     let reads = redis.calls("mget");
     let call = spawn_on(&reader, db.clone().row(1));

@@ -4,7 +4,7 @@ use cached_runtime::{Cache, L2State, Mode, Policy, catalog, key, two_level_cache
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use crate::world::{Db, DbError, World, eventually, ms, secs};
+use crate::world::{Db, DbError, World, eventually, ms, secs, settle};
 
 #[two_level_cached(key = "hot:<shop>/x:<id>", l1_ttl = "2s", l2_ttl = "30m", hot_l1_ttl = "10m")]
 async fn item(shop: &str, id: u64) -> u64 {
@@ -17,13 +17,14 @@ on_both_stores! {
         for cache in [&a, &b, &b] {
             db.read(cache, 1).await;
             db.read(cache, 9).await;
+            settle(cache).await;
         }
         db.set_down(true);
         b.scope(db.clone().row(0)).await.unwrap_err();
         let stats = b.stats();
         let row = stats.family("row:<id>").unwrap();
         assert_eq!((row.l1_hits, row.l2_hits, row.null_hits, row.loads, row.load_errors, row.entries), (2, 2, 2, 1, 1, 2));
-        assert!(row.bytes > 0 && row.load_latency.mean() >= ms(10) && row.l2_latency.count == 4);
+        assert!(row.bytes > 0 && row.load_latency.mean() >= ms(10) && row.l2_latency.count == 3);
 
         let table = stats.to_string();
         let cells: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().take(4).collect()).collect();

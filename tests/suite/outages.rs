@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use test_servers::{Proxy, Redis, Traffic};
 use tokio::time::sleep;
 
-use crate::world::{Db, eventually, ms, on, patient, secs, spawn_on, timed};
+use crate::world::{Db, eventually, ms, on, patient, secs, settle, spawn_on, timed};
 
 pub async fn breaker(cache: &Cache, state: Breaker) {
     eventually(&format!("the breaker is {state:?}"), async || cache.stats().breaker == state).await;
@@ -101,8 +101,9 @@ async fn a_replica_never_confirms_an_invalidation() {
 #[tokio::test]
 async fn a_full_redis_still_reads_and_deletes() {
     let (redis, db) = (Redis::start(), Db::with_rows(3));
-    db.read(&on(&redis).await, 1).await;
-    let cache = on(&redis).await;
+    let (other, cache) = (on(&redis).await, on(&redis).await);
+    db.read(&other, 1).await;
+    settle(&other).await;
     redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
     assert!(patient(&redis.url()).build().await.is_ok(), "a full Redis is no mistake");
     assert_eq!(
@@ -119,6 +120,7 @@ async fn a_full_redis_is_read_even_after_many_absent_keys() {
     let (redis, db) = (Redis::start(), Db::with_rows(20));
     let (cache, other) = (on(&redis).await, on(&redis).await);
     db.read(&other, 1).await;
+    settle(&other).await;
     redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
     for id in (2..20).chain([1]) {
         assert_eq!(db.read(&cache, id).await, Some(id * 10));
@@ -153,6 +155,7 @@ async fn a_mere_reconnection_replays_nothing() {
     let cache = on(&redis).await;
     cache.invalidate("row:1").await;
     db.read(&cache, 1).await;
+    settle(&cache).await;
     redis.command(&["CLIENT", "KILL", "TYPE", "pubsub"]);
     eventually("L1 is cleared", async || cache.stats().families[0].entries == 0).await;
     delivered(&cache).await;

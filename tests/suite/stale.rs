@@ -159,3 +159,25 @@ async fn a_reload_that_hangs_gives_its_turn_back() {
     }
     assert_eq!(db.queries(), 5);
 }
+
+#[tokio::test]
+async fn client_tracking_does_not_defeat_stale_if_error() {
+    #[two_level_cached(
+        key = "stale:tracked",
+        l1_ttl = "100ms",
+        l2_ttl = "200ms",
+        stale_if_error = "1h",
+        skip(row)
+    )]
+    async fn rate(row: Result<u8, u8>) -> Result<u8, u8> {
+        // Long enough for Redis to report the claim.
+        tokio::time::sleep(ms(100)).await;
+        row
+    }
+
+    let redis = test_servers::Redis::start();
+    let cache = crate::world::patient(&redis.url()).client_tracking(true).build().await.unwrap();
+    cache.scope(rate(Ok(1))).await.unwrap();
+    crate::world::until_stale(&cache, "stale:tracked").await;
+    assert_eq!(cache.scope(rate(Err(0))).await, Ok(1));
+}

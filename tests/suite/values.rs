@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use test_servers::Redis;
 
-use crate::world::{Db, Runs, World, eventually, on, spawn_on};
+use crate::world::{Db, Runs, World, eventually, on, settle, spawn_on};
 
 #[two_level_cached(key = "values:text", l1_ttl = "1m", l2_ttl = "1m", skip(load))]
 async fn text_from(load: impl Fn() -> String) -> String {
@@ -269,6 +269,7 @@ async fn json_entries_can_be_read_by_people() {
     let redis = Redis::start();
     let (a, b) = (on(&redis).await, on(&redis).await);
     a.scope(readable()).await;
+    settle(&a).await;
     assert!(redis.command(&["GET", "values:readable"]).contains(r#""price":"19.990""#));
     assert_eq!(b.scope(readable()).await, awkward());
     assert_eq!(b.stats().families[0].l2_hits, 1);
@@ -306,6 +307,7 @@ async fn damaged_entries_are_misses_and_get_repaired() {
     let mut random = fastrand::Rng::with_seed(1);
     for round in 0..400 {
         assert_eq!(cache.scope(lists()).await, [&[1, 2, 3][..], &[4, 5]]);
+        settle(&cache).await;
         let mut entry = redis.bytes(&["GET", "values:lists"]);
         assert!(entry.len() > 60, "round {round} left no entry");
         let (here, there) = (random.usize(4..entry.len()), random.usize(4..entry.len()));

@@ -244,3 +244,8 @@ impl Runs {
         self.0.load(SeqCst)
     }
 }
+
+/// Waits until the fills that `cache` makes in the background have reached L2.
+pub async fn settle(cache: &Cache) {
+    cache.shutdown().await.unwrap();
+}

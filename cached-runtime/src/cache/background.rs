@@ -105,14 +105,17 @@ impl Background {
         let invalidator = &self.instance.invalidator;
         let (now, last_repeat) = (Instant::now(), invalidator.repeats.lock().last_due());
         let delivering = async {
-            sleep_until(last_repeat.unwrap_or(now).min(now + REPEATS_WITHIN)).await;
+            if let Some(due) = last_repeat {
+                sleep_until(due.min(now + REPEATS_WITHIN)).await;
+            }
             invalidator.submit_repeats(true);
             let receipt = invalidator.journal.lock().everything_so_far();
             while !invalidator.confirmed(receipt).await {
                 sleep(TICK).await;
             }
         };
-        timeout(FLUSH_WITHIN, delivering).await.map_err(|_| {
+        let filling = timeout(FLUSH_WITHIN, self.instance.finish_fills());
+        tokio::join!(timeout(FLUSH_WITHIN, delivering), filling).0.map_err(|_| {
             let Targets { keys, prefixes } = invalidator.journal.lock().unconfirmed();
             let [keys, prefixes] =
                 [keys, prefixes].map(|names| names.into_iter().map(Key).collect());

@@ -78,9 +78,11 @@ impl Cache {
         self.l1().lock().hot_keys(count).into_iter().map(describe).collect()
     }
 
-    /// Says where `key` is and for how long. It changes nothing, and counts as no hit.
+    /// Says where `key` is and for how long. It changes nothing, and counts as no hit. It first
+    /// waits for this instance's fills to reach L2.
     pub async fn inspect(&self, key: impl Into<Key>) -> Inspection {
         let (instance, key) = (self.running_instance(), key.into());
+        instance.finish_fills().await;
         let l1 = instance.l1.lock().time_left(&key.0);
         let invalidation_queued = instance.invalidator.pending(&key.0).is_some();
         let l2 = async { l2_state(&*instance.l2.client()?, key).await }.await;

@@ -149,8 +149,8 @@ impl Cache {
         self.instance().set_mode(mode);
     }
 
-    /// Delivers the invalidations that are queued, and the repeats that `again_after` still
-    /// owes. Call it before the process exits. It takes five seconds at most.
+    /// Delivers the fills and invalidations that are queued, and the repeats that `again_after`
+    /// still owes. Call it before the process exits. It takes five seconds at most.
     ///
     /// # Errors
     /// Lists what L2 has not confirmed by then. The cache goes on working, and trying.

@@ -33,7 +33,7 @@ pub(crate) struct MissedKey {
 
 impl MissedKey {
     /// The names whose invalidation is known beforehand to drop its entry.
-    pub fn names(&self) -> impl Iterator<Item = &Name> {
+    pub fn names(&self) -> impl Iterator<Item = &Name> + Clone {
         self.declared.iter().chain([&self.name])
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub fn names(&self) -> impl Iterator<Item = &Name> {
+    pub fn names(&self) -> impl Iterator<Item = &Name> + Clone {
         self.dependencies.iter().map(|(name, _)| name)
     }
 }
@@ -90,8 +90,8 @@ pub(crate) struct Leader {
 
 impl Leader {
     /// Hands `answer` to the followers. With `keep`, which gives the value's size and lifetime,
-    /// L1 keeps a copy, unless an invalidation has overtaken the flight.
-    pub fn complete(mut self, answer: &Answer, keep: Option<(usize, Lifetime)>) {
+    /// L1 keeps a copy, unless an invalidation has overtaken the flight. Returns whether it did.
+    pub fn complete(mut self, answer: &Answer, keep: Option<(usize, Lifetime)>) -> bool {
         let (l1, key) = (&self.l1, &self.flight.key);
         let mut copy = keep.filter(|_| l1.is_enabled()).and_then(|(bytes, lifetime)| {
             let (table, entry) = (l1.table(key.packed.id)?, Entry::new(key, answer, bytes));
@@ -102,8 +102,10 @@ impl Leader {
             table.owner().1.evictions.add((!is_admitted).into());
             is_admitted.then(|| (entry, table.copy(&answer.value), lifetime))
         });
+        let was_offered = copy.is_some();
         let is_outdated = l1.lock().end_flight(&self.flight, answer, &mut copy);
         self.tell(|| Outcome::Answered(answer.clone(), is_outdated));
+        was_offered && copy.is_none()
     }
 
     /// Ends the flight with no value.

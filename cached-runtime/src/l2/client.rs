@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -36,6 +37,7 @@ const OP_OVERHEAD: usize = 256;
 /// A deadline is counted in this many steps, so that a stall of this process uses up only one.
 const DEADLINE_STEPS: u32 = 4;
 
+const DISTANT: Duration = Duration::from_micros(500);
 const SLOW: Duration = Duration::from_millis(50);
 
 pub(crate) type Ops = SmallVec<[Op; 1]>;
@@ -93,6 +95,8 @@ struct Batch {
 pub(crate) struct L2Client {
     pub session: Box<dyn Session>,
     pub clock: StoreClock,
+    /// The runtime of its workers.
+    pub runtime: Handle,
     timeout: Duration,
     is_usable: AtomicBool,
     /// Tells the heartbeat that a caller has opened the breaker.
@@ -121,6 +125,7 @@ impl L2Client {
         Arc::new(Self {
             session,
             clock,
+            runtime: Handle::current(),
             timeout,
             is_usable,
             tripped,
@@ -137,6 +142,12 @@ impl L2Client {
 
     pub fn is_usable(&self) -> bool {
         self.is_usable.load(Ordering::Acquire)
+    }
+
+    /// Whether a round trip costs much more than some extra work for Redis would.
+    pub fn is_distant_and_idle(&self) -> bool {
+        self.clock.round_trip() >= DISTANT
+            && self.batches_away.load(Ordering::Relaxed) < BATCH_WORKERS
     }
 
     pub(super) fn close_breaker(&self) {

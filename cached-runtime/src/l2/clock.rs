@@ -1,6 +1,7 @@
 //! The store's clock, as this process reckons it.
 
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -10,12 +11,15 @@ pub(crate) struct StoreClock {
     origin: Instant,
     /// What it showed at `origin`, in milliseconds.
     offset: AtomicI64,
+    /// The time that the quickest reading took, in microseconds.
+    round_trip: AtomicU64,
 }
 
 impl StoreClock {
     /// It showed `shown` at some point between `asked` and this moment.
     pub fn new(shown: u64, asked: Instant) -> Self {
-        Self { origin: asked + asked.elapsed() / 2, offset: AtomicI64::new(shown as i64) }
+        let (took, offset) = (asked.elapsed(), AtomicI64::new(shown as i64));
+        Self { origin: asked + took / 2, offset, round_trip: (took.as_micros() as u64).into() }
     }
 
     /// Takes a later reading. The reckoning moves only as far as it must to agree, so that a slow
@@ -24,6 +28,11 @@ impl StoreClock {
         let [least, most] = [Instant::now(), asked].map(|at| shown as i64 - self.since_origin(at));
         let offset = self.offset.load(Ordering::Relaxed).clamp(least, most);
         self.offset.store(offset, Ordering::Relaxed);
+        self.round_trip.fetch_min(asked.elapsed().as_micros() as u64, Ordering::Relaxed);
+    }
+
+    pub fn round_trip(&self) -> Duration {
+        Duration::from_micros(self.round_trip.load(Ordering::Relaxed))
     }
 
     /// In milliseconds.
@@ -38,8 +47,6 @@ impl StoreClock {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[tokio::test(start_paused = true)]

@@ -82,8 +82,12 @@ impl Data {
     fn apply(&mut self, place: Place, op: Op, now: Instant) -> Reply {
         let found = self.items.to_back(&place).filter(|item| item.expires > now);
         let item = match (op, found) {
-            (Op::Get(_), Some(item)) => return Reply::Found(item.value.clone()),
-            (Op::Create { value, ttl, .. }, None) => Item { value, born: now, expires: now + ttl },
+            (Op::Get(_) | Op::GetOrCreate { .. }, Some(item)) => {
+                return Reply::Found(item.value.clone());
+            }
+            (Op::Create { value, ttl, .. } | Op::GetOrCreate { value, ttl, .. }, None) => {
+                Item { value, born: now, expires: now + ttl }
+            }
             (Op::Replace { expect, value, ttl, .. }, Some(item))
                 if item.value.starts_with(&expect) =>
             {
@@ -200,6 +204,10 @@ impl Session for MemorySession {
             keys: matching.map(|(_, key)| key.clone()).collect(),
             next: None,
         })))
+    }
+
+    fn is_in_process(&self) -> bool {
+        true
     }
 
     fn ping(&self) -> Answered<'_, Pong> {

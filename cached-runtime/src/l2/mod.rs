@@ -53,6 +53,11 @@ pub(crate) trait Session: Send + Sync {
 
     /// Succeeds only if the store takes writes and the subscription is alive.
     fn ping(&self) -> Answered<'_, Pong>;
+
+    /// Whether its answers cost no round trip, so that nothing is gained by not waiting for them.
+    fn is_in_process(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +68,8 @@ pub(crate) enum Op {
     Peek(Name),
     /// Sets an absent key. Gives `Done`, or what `Peek` would.
     Create { key: Name, value: Bytes, ttl: Duration },
+    /// Like `Create`, but gives all of a value that is there.
+    GetOrCreate { key: Name, value: Bytes, ttl: Duration },
     /// Sets a key whose value starts with `expect`. Gives `Done`, or what `Peek` would.
     Replace { key: Name, expect: Bytes, value: Bytes, ttl: Duration },
     /// Like `Replace`, but writes only from `LEASE_AT`, and never shortens the key's life.
@@ -80,7 +87,7 @@ impl Op {
 
     pub fn key(&self) -> &Name {
         match self {
-            Self::Get(key) | Self::Peek(key) => key,
+            Self::Get(key) | Self::Peek(key) | Self::GetOrCreate { key, .. } => key,
             Self::Create { key, .. } | Self::Replace { key, .. } => key,
             Self::Patch { key, .. } | Self::Mark { key, .. } => key,
         }
@@ -106,9 +113,9 @@ pub(crate) enum Reply {
 }
 
 impl Reply {
-    /// The token of the marker that a `Get` has found.
+    /// The token of the marker that a `Get` or a `Mark` has found.
     pub fn token(&self) -> Option<Token> {
-        let Self::Found(marker) = self else { return None };
+        let (Self::Found(marker) | Self::Marked(marker, _)) = self else { return None };
         Token::read(marker)
     }
 }

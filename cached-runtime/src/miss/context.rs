@@ -44,16 +44,39 @@ pub(super) struct ObservedDependency {
     pub read_unguarded: bool,
 }
 
+/// A nested call's answer from this instance's memory. It may be waiting for a notice, so it is
+/// compared with L2 before anything that is built on it goes there.
+#[derive(Clone)]
+pub(super) struct LocalAnswer {
+    pub key: Arc<MissedKey>,
+    /// `None` if the value cannot be compared.
+    pub digest: Option<u64>,
+    pub is_null: bool,
+    /// The nested function's own TTL.
+    pub max_age: Duration,
+    pub fresh_until: Instant,
+}
+
 /// What a loader has used.
 #[derive(Default)]
 pub(super) struct Observed {
     pub dependencies: BTreeMap<Name, ObservedDependency>,
+    /// By their key's checksum seed and their digest.
+    pub local_answers: BTreeMap<(u64, Option<u64>), LocalAnswer>,
     /// Set if there were too many to list.
     pub is_incomplete: bool,
     /// When the first of the cached answers ends.
     pub ends: Option<Instant>,
     /// Whether there were rows that may not be committed, which only this caller may see.
     pub is_private: bool,
+}
+
+impl Observed {
+    fn dependency(&mut self, name: &Name, limit: usize) -> Option<&mut ObservedDependency> {
+        let has_room = self.dependencies.len() < limit || self.dependencies.contains_key(name);
+        self.is_incomplete |= !has_room;
+        has_room.then(|| self.dependencies.entry(name.clone()).or_default())
+    }
 }
 
 pub(crate) struct LoadContext {
@@ -102,22 +125,41 @@ impl LoadContext {
 
     /// Makes this load, and those round it on the same cache, depend on `names`.
     pub(super) fn depend_on(&self, names: &[(Name, Option<Token>)]) {
-        for load in self.on(&self.instance) {
-            let limit = MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1));
-            let Some(observed) = &mut *load.observed.lock() else { continue };
+        self.observe(|observed, limit| {
             for (name, token) in names {
-                if observed.dependencies.len() >= limit && !observed.dependencies.contains_key(name)
-                {
-                    observed.is_incomplete = true;
-                    break;
-                }
-                let dependency = observed.dependencies.entry(name.clone()).or_default();
-                match token {
-                    Some(token) if dependency.read_under.contains(token) => {}
-                    Some(token) => dependency.read_under.push(*token),
-                    None => dependency.read_unguarded = true,
+                match (observed.dependency(name, limit), token) {
+                    (Some(known), Some(token)) if !known.read_under.contains(token) => {
+                        known.read_under.push(*token)
+                    }
+                    (Some(known), None) => known.read_unguarded = true,
+                    _ => {}
                 }
             }
+        });
+    }
+
+    /// The same for names whose data has not been read, or was read from `answer`.
+    pub(super) fn note<'a>(
+        &self,
+        names: impl Iterator<Item = &'a Name> + Clone,
+        answer: Option<LocalAnswer>,
+    ) {
+        self.observe(|observed, limit| {
+            names.clone().for_each(|name| _ = observed.dependency(name, limit));
+            if let Some(answer) = answer.as_ref().filter(|_| !observed.is_incomplete) {
+                observed
+                    .local_answers
+                    .entry((answer.key.seed, answer.digest))
+                    .or_insert_with(|| answer.clone());
+            }
+        });
+    }
+
+    /// `change` also gets the most dependencies that the load may have.
+    fn observe(&self, change: impl Fn(&mut Observed, usize)) {
+        for load in self.on(&self.instance) {
+            let limit = MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1));
+            load.observed.lock().iter_mut().for_each(|observed| change(observed, limit));
         }
     }
 

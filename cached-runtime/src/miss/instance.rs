@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::lease::Leases;
 use crate::function::{Definition, Options};
@@ -17,6 +17,9 @@ use crate::l1::L1;
 use crate::l2::ClientSlot;
 use crate::limits::Limits;
 use crate::stats::{Counters, FamilyStats, Throttle};
+
+/// Past this, callers wait for their own fills.
+const BACKGROUND_KIB: u32 = 32 << 10;
 
 /// Which levels a cache uses. Invalidations and notices go on in every mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +41,8 @@ pub(crate) struct FunctionState {
     pub template: &'static str,
     pub counters: Arc<Counters>,
     pub limits: Option<Arc<Limits>>,
-    /// How many of its latest reads in a row have found no key in L2.
-    pub absences: AtomicU8,
+    /// How many of its latest reads in a row have found their key in L2.
+    pub found_in_a_row: AtomicU8,
     /// Set once a background reload has lacked its caller's context.
     pub reloads_in_caller: AtomicBool,
     pub size_warning: Throttle,
@@ -53,6 +56,8 @@ pub(crate) struct Instance {
     pub leases: Arc<Leases>,
     /// One permit for each background reload that may run.
     pub(super) reloads: Arc<Semaphore>,
+    /// One permit for each KiB of the fills that may run in the background.
+    fills: Arc<Semaphore>,
     pub(super) uses_l2: AtomicBool,
     jitter: f64,
     /// By the address of the `Definition`.
@@ -67,10 +72,20 @@ impl Instance {
             leases: Leases::new(invalidator.l2.clone()),
             invalidator,
             reloads: Semaphore::new(max_reloads.min(Semaphore::MAX_PERMITS)).into(),
+            fills: Semaphore::new(BACKGROUND_KIB as usize).into(),
             uses_l2: AtomicBool::new(true),
             jitter,
             functions: RwLock::default(),
         }
+    }
+
+    pub(super) fn room_for_fill(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.fills.clone().try_acquire_many_owned((2 + bytes / 1024).try_into().ok()?).ok()
+    }
+
+    /// Waits for the fills that are running in the background.
+    pub async fn finish_fills(&self) {
+        let _ = self.fills.acquire_many(BACKGROUND_KIB).await;
     }
 
     pub fn mode(&self) -> Mode {
@@ -112,7 +127,7 @@ impl Instance {
             template: function.template,
             counters: twin.map(|twin| twin.counters.clone()).unwrap_or_default(),
             limits: Limits::of(options).map(Arc::new),
-            absences: AtomicU8::new(0),
+            found_in_a_row: AtomicU8::new(0),
             reloads_in_caller: AtomicBool::new(false),
             size_warning: Throttle::default(),
             lossy_error: Once::new(),

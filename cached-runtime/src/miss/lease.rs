@@ -65,6 +65,19 @@ impl Remote {
         Header::read(head).filter(is_live).map(|header| header.holder)
     }
 
+    /// Like [`claim`](Self::claim) of an absent key, but it reads one that is there.
+    pub fn read_or_claim(
+        key: &Name,
+        now: u64,
+        leases: &Arc<Leases>,
+        load: &Arc<Liveness>,
+    ) -> (Lease, Op) {
+        match Self::Absent.claim(key, now, leases, load) {
+            (lease, Op::Create { key, value, ttl }) => (lease, Op::GetOrCreate { key, value, ttl }),
+            other => other,
+        }
+    }
+
     /// The operation that takes the lease if the key is still as it was seen. The guard exists
     /// before that is sent, so that a cancelled call releases the lease too.
     pub fn claim(

@@ -2,19 +2,20 @@
 //!
 //! ```text
 //! acquire ─ 1. join a flight, or lead one ───── another caller's value
-//!           2. read L2 ──────────────────────── a stored value
+//!           2. read L2, and claim what is absent ─ a stored value
 //!           3. wait for a lease, or claim it
 //!           4. wait for the load limits ─────── a refusal
 //!           a `Permit`, under which the caller runs its loader
-//! fill ──── 5. check the dependencies that the loader revealed
-//!           6. store in L2, if the key still has its token
-//!           7. keep in L1, if the flight is still attached
+//! fill ──── 5. keep in L1, if the flight is still attached, and return
+//! then ──── 6. check the dependencies that the loader revealed
+//!           7. store in L2, if the key still has its token
 //! ```
 //!
 //! If an invalidation overtakes the load, it deletes the key in L2, and the token with it, so
-//! step 6 is refused. On each instance that hears of it, it also detaches the flight, so later
-//! callers do not join it in step 1, and step 7 keeps nothing. The loader's own caller still gets
-//! the value: its call began before the invalidation.
+//! step 7 is refused. On each instance that hears of it, it also detaches the flight, so later
+//! callers do not join it in step 1, and step 5 keeps nothing. If the notice is late, the refusal
+//! drops what step 5 kept. The loader's own caller still gets the value: its call began before
+//! the invalidation.
 //!
 //! A single call is a batch of one key. Nothing here is generic, or sees the loader.
 //! `docs/internals.md` defines the words, and lists what goes wrong without each rule.
@@ -24,12 +25,14 @@ mod context;
 mod instance;
 mod lease;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use smallvec::SmallVec;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
@@ -42,7 +45,7 @@ pub use instance::Mode;
 
 use crate::clock::millis;
 use crate::codec::{Body, Cacheable, Header, MAX_DEPENDENCIES, Nothing, Summary, Uncacheable};
-use crate::codec::{Payload, Unstorable, Value, ValueType, marker_of};
+use crate::codec::{Payload, Token, Unstorable, Value, ValueType, marker_of};
 use crate::function::{Expiry, Instantiation, Options};
 use crate::key::{MissedKey, Name};
 use crate::l1::{Answer, Leader, Lifetime, Outcome};
@@ -50,7 +53,7 @@ use crate::l2::{Op, Ops, Reply, Unavailable};
 use crate::limits::{Limits, Overloaded, Slot};
 use crate::liveness::Liveness;
 use access::{L2Access, Markers};
-use context::Observed;
+use context::{LocalAnswer, Observed};
 use instance::FunctionState;
 use lease::{Remote, TOKEN_LIFE};
 
@@ -62,8 +65,9 @@ const RELOAD_SLOT: usize = usize::MAX;
 /// it loads anyway.
 const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
-/// After this many absent keys in a row, a function claims without reading first.
-const ABSENCES: u8 = 8;
+/// A read that can also claim costs Redis about twice as much. After this many keys in a row
+/// were there, a function reads without claiming, unless the round trip matters more.
+const MOSTLY_FOUND: u8 = 8;
 const LARGE_VALUE: usize = 512 << 10;
 
 /// One item for each key of a call.
@@ -141,6 +145,8 @@ pub(crate) struct Miss {
     /// The load whose loader made this call.
     outer: Option<Arc<LoadContext>>,
     l2: L2Access,
+    /// The markers that existed before the data behind them was read.
+    markers: Markers,
     liveness: Arc<Liveness>,
     pub span: Span,
 }
@@ -160,6 +166,7 @@ impl Miss {
             keys: keys.into_iter().map(unanswered).collect(),
             outer: LoadContext::current(),
             l2: L2Access { client, counters: state.counters.clone() },
+            markers: Markers::new(),
             liveness: Arc::default(),
             span: tracing::info_span!("cache_miss", template = state.template),
             state,
@@ -177,19 +184,20 @@ impl Miss {
 
     async fn answer_or_admit(mut self: Box<Self>) -> Acquired {
         self.choose_purpose();
-        if self.enclosing().next().is_some() {
-            Box::pin(self.become_a_dependency()).await;
+        if let Some(load) = self.enclosing().next() {
+            load.note(self.keys.iter().flat_map(|(key, _)| key.names()), None);
         }
-        let mut wants_reload = false;
-        if self.request.purpose == Purpose::Answer {
-            if self.join_or_lead().await.is_err() {
-                return self.refuse();
-            }
-            // Without L2, the load simply goes ahead.
-            wants_reload = self.read_or_claim().await.unwrap_or(false);
-        } else {
+        let is_cached = self.request.purpose == Purpose::Answer;
+        if !is_cached {
             self.limit_outer(Instant::now());
+        } else if self.join_or_lead().await.is_err() {
+            return self.refuse();
         }
+        if self.outer_may_fill_l2() && !self.is_answered() {
+            Box::pin(self.mark_for_outer()).await;
+        }
+        // Without L2, the load simply goes ahead.
+        let wants_reload = is_cached && self.read_or_claim().await.unwrap_or(false);
         if !self.is_answered() {
             return self.admit().await;
         }
@@ -212,12 +220,12 @@ impl Miss {
         }
     }
 
-    /// Makes the enclosing loads depend on this call's keys. Their markers are made before any
-    /// data is read, so that an invalidation from now on changes them.
-    async fn become_a_dependency(&mut self) {
-        let names = Vec::from_iter(self.keys.iter().flat_map(|(key, _)| key.names()).cloned());
-        let is_worth_marking = self.outer_may_fill_l2() && names.len() <= MAX_DEPENDENCIES;
-        let marked = if is_worth_marking { names.clone() } else { Vec::new() };
+    /// Makes the markers of the unanswered keys before their data is read, so that an
+    /// invalidation from now on outdates the enclosing loads' entries.
+    async fn mark_for_outer(&mut self) {
+        let open = self.keys.iter().filter(|(_, state)| !matches!(state, KeyState::Answered(_)));
+        let names = Vec::from_iter(open.flat_map(|(key, _)| key.names()).cloned());
+        let marked = if names.len() <= MAX_DEPENDENCIES { names.clone() } else { Vec::new() };
         let markers = self.l2.mark(marked, self.marker_life()).await;
         let with_token = |name: Name| (name.clone(), markers.get(&name).map(|marker| marker.0));
         let names = Vec::from_iter(names.into_iter().map(with_token));
@@ -229,9 +237,7 @@ impl Miss {
     /// Leaves each key answered or led. A call leads nothing while it waits, so two batches
     /// cannot wait for each other.
     async fn join_or_lead(&mut self) -> Result<(), Overloaded> {
-        // A value for L2 must not be built from this instance's memory, because the notice of
-        // an invalidation could still be on its way here.
-        let trusts_memory = !self.outer_may_fill_l2();
+        let trusts_memory = self.trusts_memory();
         let (mut called, holds_a_slot) = (None, self.slot_holder().is_some());
         let give_up = Instant::now() + self.request.options.max_wait;
         loop {
@@ -290,6 +296,11 @@ impl Miss {
         Ok(())
     }
 
+    /// False if an enclosing load needs a value that it can check against L2, and cannot have one.
+    fn trusts_memory(&self) -> bool {
+        !self.request.options.l2_ttl.is_zero() || !self.outer_may_fill_l2()
+    }
+
     /// From L1, or from the filter of known keys.
     fn answer_from_memory(&mut self) {
         for at in 0..self.keys.len() {
@@ -309,7 +320,8 @@ impl Miss {
         // Without notices, a row that another instance inserts would stay unknown.
         let is_missing = *is_nullable
             && self.instance.invalidator.filters.rule_out(function.definition.pattern, &key.name)
-            && self.instance.l2.is_subscribed();
+            && self.instance.l2.is_subscribed()
+            && !self.outer_may_fill_l2();
         is_missing.then(|| {
             self.state.counters.null_hits.add(1);
             let (value, fresh_until) =
@@ -338,13 +350,13 @@ impl Miss {
         let grace =
             if serves_stale { self.request.options.stale_while_revalidate } else { Duration::ZERO };
         let give_up = Instant::now() + self.request.options.max_wait;
-        let mut should_skip_read =
-            !is_reload && self.keys.len() == 1 && self.state.absences.load(Relaxed) >= ABSENCES;
+        let is_worth_claiming = self.state.found_in_a_row.load(Relaxed) < MOSTLY_FOUND
+            || self.l2.client.as_ref().is_some_and(|client| client.is_distant_and_idle());
+        let mut claims = !is_reload && self.keys.len() == 1 && is_worth_claiming;
         let (mut holders, mut lost_claims) = (0, 0);
         loop {
-            let wants_reload =
-                !std::mem::take(&mut should_skip_read) && self.read_l2(grace).await?;
-            if self.open_keys(|_| true).is_empty() {
+            let wants_reload = self.read_l2(grace, std::mem::take(&mut claims)).await?;
+            if self.open_keys(|key| !matches!(key.remote, Remote::Leased(_))).is_empty() {
                 return Ok(wants_reload);
             }
             let now = self.l2.now()?;
@@ -394,19 +406,48 @@ impl Miss {
     }
 
     /// Answers the keys whose entries are fresh, or stale for less than `grace`. True if one was
-    /// stale, and nobody is reloading it.
-    async fn read_l2(&mut self, grace: Duration) -> Result<bool, Unavailable> {
-        let open = self.open_keys(|_| true);
-        let replies = self
-            .l2
-            .run(open.iter().map(|at| Op::Get(self.keys[*at].0.name.clone())).collect())
-            .await?;
+    /// stale, and nobody is reloading it. With `claims`, a call of one key also claims it if it is
+    /// absent. The markers of declared dependencies come in the same round trip.
+    async fn read_l2(&mut self, grace: Duration, claims: bool) -> Result<bool, Unavailable> {
+        let (open, now) = (self.open_keys(|_| true), self.l2.now()?);
+        let names = self.readable_markers(open.iter().flat_map(|at| &self.keys[*at].0.declared));
+        let (mut lease, mut ops) = (None, Ops::new());
+        if claims {
+            let (guard, op) = Remote::read_or_claim(
+                &self.keys[0].0.name,
+                now,
+                &self.instance.leases,
+                &self.liveness,
+            );
+            lease = Some(guard);
+            ops.push(op);
+            ops.extend(names.iter().map(|name| Op::mark(marker_of(name), self.marker_life())));
+        } else {
+            ops.extend(open.iter().map(|at| Op::Get(self.keys[*at].0.name.clone())));
+            ops.extend(names.iter().map(|name| Op::Get(marker_of(name))));
+        }
+        let mut replies = self.l2.run(ops).await?;
+        let tokens = names.into_iter().zip(replies.drain(open.len()..).map(|reply| reply.token()));
+        let tokens = BTreeMap::from_iter(tokens);
         let (now, read_at, mut entries) = (self.l2.now()?, Instant::now(), PerKey::new());
         for (at, reply) in open.into_iter().zip(replies) {
-            let absences = self.state.absences.load(Relaxed);
-            let counted = if reply == Reply::Absent { ABSENCES.min(absences + 1) } else { 0 };
-            if counted != absences {
-                self.state.absences.store(counted, Relaxed);
+            let before = self.state.found_in_a_row.load(Relaxed);
+            let found =
+                if matches!(reply, Reply::Found(_)) { MOSTLY_FOUND.min(before + 1) } else { 0 };
+            if found != before {
+                self.state.found_in_a_row.store(found, Relaxed);
+            }
+            match (lease.take(), &mut self.keys[at].1) {
+                (Some(lease), KeyState::Leading(key)) if reply == Reply::Done => {
+                    key.remote = Remote::Leased(lease);
+                    self.markers = tokens
+                        .into_iter()
+                        .filter_map(|(name, token)| Some((name, (token?, Duration::ZERO))))
+                        .collect();
+                    return Ok(false);
+                }
+                (Some(mut lease), _) => lease.forget(),
+                (None, _) => {}
             }
             let Some(body) = self.note_entry(at, &reply) else { continue };
             let fresh_for = body.time_left(now, self.request.options.max_age(body.is_null), grace);
@@ -415,7 +456,7 @@ impl Miss {
             entries.extend(fresh_for.filter(|_| is_usable).map(|fresh_for| (at, body, fresh_for)));
         }
         if entries.iter().any(|(_, body, _)| !body.dependencies.is_empty()) {
-            Box::pin(self.drop_outdated(&mut entries)).await?;
+            Box::pin(self.drop_outdated(&mut entries, tokens)).await?;
         }
         let mut wants_reload = false;
         for (at, Body { is_null, dependencies, payload, .. }, fresh_for) in entries {
@@ -459,21 +500,24 @@ impl Miss {
     async fn drop_outdated(
         &mut self,
         entries: &mut PerKey<(usize, Body, Duration)>,
+        mut tokens: BTreeMap<Name, Option<Token>>,
     ) -> Result<(), Unavailable> {
-        let mut names = Vec::from_iter(
-            entries.iter().flat_map(|(_, body, _)| &body.dependencies).map(|d| d.0.clone()),
-        );
-        names.sort_unstable();
-        names.dedup();
-        // L2 may still have the marker of a name that this instance has invalidated.
-        names.retain(|name| self.instance.invalidator.pending(name).is_none());
+        let names =
+            entries.iter().flat_map(|(_, body, _)| &body.dependencies).map(|(name, _)| name);
+        let names = self.readable_markers(names.filter(|name| !tokens.contains_key(*name)));
         let markers =
             self.l2.run(names.iter().map(|name| Op::Get(marker_of(name))).collect()).await?;
-        let current = |name: &Name| markers[names.binary_search(name).ok()?].token();
+        tokens.extend(names.into_iter().zip(markers.iter().map(Reply::token)));
+        let current = |name: &Name| *tokens.get(name)?;
         entries.retain(|(_, body, _)| {
             body.dependencies.iter().all(|(name, token)| current(name) == Some(*token))
         });
         Ok(())
+    }
+
+    /// Leaves out the names that this instance has invalidated, whose markers L2 may still have.
+    fn readable_markers<'a>(&self, names: impl Iterator<Item = &'a Name>) -> BTreeSet<Name> {
+        names.filter(|name| self.instance.invalidator.pending(name).is_none()).cloned().collect()
     }
 
     /// Reads the headers of `held` again and again, until each has lost the holder that it has now.
@@ -550,7 +594,11 @@ impl Miss {
                 names.extend(missed.declared.iter().chain(&key.likely).cloned());
             }
         }
-        let markers = Box::pin(self.l2.mark(names, self.marker_life())).await;
+        names.retain(|name| !self.markers.contains_key(name));
+        if !names.is_empty() {
+            let markers = Box::pin(self.l2.mark(names, self.marker_life())).await;
+            self.markers.extend(markers);
+        }
         let (started, max_wait) = (Instant::now(), self.request.options.max_wait);
         leading(&mut self.keys)
             .for_each(|key| *key.leader.flight.deadline.lock() = started + max_wait);
@@ -560,7 +608,6 @@ impl Miss {
         Acquired::Permit(Box::new(Permit {
             miss: self,
             context,
-            markers,
             started: is_counted.then_some(started),
             slot,
         }))
@@ -585,11 +632,12 @@ impl Miss {
                 leading(&mut miss.keys)
                     .for_each(|key| key.leader.flight.is_queued.store(is_queued, Relaxed));
             };
+            self.markers.clear();
             set_queued(self, holder.is_none());
             limits.unless_shed(since, slot.take()).await?;
             set_queued(self, false);
             if matches!(self.request.purpose, Purpose::Answer | Purpose::Reload) {
-                if self.request.purpose == Purpose::Answer && !self.outer_may_fill_l2() {
+                if self.request.purpose == Purpose::Answer && self.trusts_memory() {
                     self.answer_from_memory();
                 }
                 let _ = self.read_or_claim().await;
@@ -629,8 +677,6 @@ pub(crate) struct Permit {
     miss: Box<Miss>,
     /// `None` if the value will not be cached, and the load has no limits.
     context: Option<Arc<LoadContext>>,
-    /// The markers that existed before the data behind them was read.
-    markers: Markers,
     /// `None` once the load has been counted in the figures, or if it is not to be.
     started: Option<Instant>,
     slot: Option<Slot>,
@@ -642,15 +688,19 @@ pub(crate) struct Loaded {
     pub expiry: Expiry,
 }
 
-/// A loaded value on its way to the cache.
+/// A loaded value on its way to L2.
 struct Fill {
-    at: usize,
-    answer: Answer,
-    summary: Summary,
-    /// How long it is fresh, or zero if it is not to be kept.
-    ttl: Duration,
-    /// How long after that it may be served stale, if not for as long as the reader likes.
-    stale_limit: Option<Duration>,
+    key: Arc<MissedKey>,
+    /// It holds the token, and the lease if this call has it.
+    remote: Remote,
+    /// `None` if it is not to be stored.
+    payload: Option<Payload>,
+    dependencies: Vec<Name>,
+    is_null: bool,
+    fresh_until: Instant,
+    /// After this it may not even be served stale, whatever the reader's options.
+    ends: Option<Instant>,
+    is_in_l1: bool,
 }
 
 impl Permit {
@@ -689,20 +739,29 @@ impl Permit {
             return self.miss.take_values();
         };
         let loaded_at = Instant::now();
-        if self.miss.has_a_token() && !observed.is_incomplete && !observed.dependencies.is_empty() {
-            Box::pin(self.prove_markers(&observed, started)).await;
-        }
         let mut fills = PerKey::new();
         for (at, loaded) in loaded {
             match self.examine(at, &loaded.value, &observed) {
-                Ok(summary) => fills.push(self.plan(at, loaded, summary, &observed, loaded_at)),
+                Ok(summary) => fills.extend(self.keep(at, loaded, summary, &observed, loaded_at)),
                 Err(is_error) => {
                     Box::pin(self.miss.keep_to_caller(at, loaded.value, is_error)).await
                 }
             }
         }
-        self.miss.store(fills).await;
-        self.miss.take_values()
+        let values = self.miss.take_values();
+        if let Some(client) = self.miss.l2.client.clone().filter(|_| !fills.is_empty()) {
+            let bytes = fills
+                .iter()
+                .map(|fill| 256 + fill.payload.as_ref().map_or(0, |payload| payload.bytes.len()));
+            let room = self.miss.instance.room_for_fill(bytes.sum());
+            let storing =
+                Box::pin(async move { self.miss.store(fills, observed, started, loaded_at).await });
+            match room.filter(|_| !client.session.is_in_process()) {
+                Some(room) => _ = client.runtime.spawn(storing.map(|()| drop(room))),
+                None => storing.await,
+            }
+        }
+        values
     }
 
     /// For a loader that has returned an error.
@@ -721,23 +780,7 @@ impl Permit {
         observed.filter(|_| self.miss.request.purpose != Purpose::LimitOnly)
     }
 
-    // Step 5: dependencies that the loader revealed.
-
-    /// Adds to `markers` each one that is shown to be older than the data behind its name. A
-    /// younger one may have been made after an invalidation that the data does not show.
-    async fn prove_markers(&mut self, observed: &Observed, started: Instant) {
-        let unproven =
-            observed.dependencies.keys().filter(|name| !self.markers.contains_key(*name));
-        let life = self.miss.marker_life();
-        let markers = self.miss.l2.mark(unproven.cloned().collect(), life).await;
-        // This compares an age on L2's clock with a duration on ours, so clock skew cannot matter.
-        let load_took = started.elapsed();
-        self.markers.extend(markers.into_iter().filter(|(name, (token, age))| {
-            let read = &observed.dependencies[name];
-            read.read_under.iter().all(|earlier| earlier == token)
-                && (!read.read_unguarded || *age > load_took)
-        }));
-    }
+    // Step 5: the value goes to L1, and to those who wait.
 
     /// Fails for a value that only this call's own caller may get, saying whether it is an error.
     fn examine(&self, at: usize, value: &Value, observed: &Observed) -> Result<Summary, bool> {
@@ -766,35 +809,62 @@ impl Permit {
         })
     }
 
-    fn plan(
-        &self,
+    /// Answers a key with its loaded value, and gives what is left to do in L2.
+    fn keep(
+        &mut self,
         at: usize,
         loaded: Loaded,
         summary: Summary,
         observed: &Observed,
         now: Instant,
-    ) -> Fill {
-        let Miss { instance, state, request, keys, .. } = &*self.miss;
+    ) -> Option<Fill> {
+        let miss = &mut *self.miss;
+        let (key, KeyState::Leading(leading)) = &mut miss.keys[at] else { return None };
+        let (key, remote) = (key.clone(), std::mem::replace(&mut leading.remote, Remote::Absent));
         let declared =
-            keys[at].0.declared.iter().filter(|name| !observed.dependencies.contains_key(*name));
-        let with_token =
-            |name: &Name| (name.clone(), self.markers.get(name).map(|marker| marker.0));
-        let dependencies =
-            Vec::from_iter(declared.chain(observed.dependencies.keys()).map(with_token));
+            key.declared.iter().filter(|name| !observed.dependencies.contains_key(*name));
+        let dependencies = Vec::from_iter(declared.chain(observed.dependencies.keys()).cloned());
         let has_too_many = observed.is_incomplete || dependencies.len() > MAX_DEPENDENCIES;
-        state.counters.unstorable.add(has_too_many.into());
+        miss.state.counters.unstorable.add(has_too_many.into());
         let ends = [
-            if let Expiry::After(life) = loaded.expiry { Some(life) } else { None },
-            observed.ends.map(|end| end - now),
-            (has_too_many || summary.bytes == usize::MAX).then_some(Duration::ZERO),
+            if let Expiry::After(life) = loaded.expiry { now.checked_add(life) } else { None },
+            observed.ends,
+            (has_too_many || summary.bytes == usize::MAX).then_some(now),
         ];
-        let end = ends.into_iter().flatten().min();
-        let ttl = instance
-            .jittered(request.options.lifetime(loaded.expiry))
-            .min(end.unwrap_or(Duration::MAX));
-        let is_null = loaded.expiry == Expiry::Null;
-        let answer = Answer { value: loaded.value, is_null, dependencies, fresh_until: now + ttl };
-        Fill { at, answer, summary, ttl, stale_limit: end.map(|end| end - ttl) }
+        let ends = ends.into_iter().flatten().min().map(|end| end.max(now));
+        let fresh_until =
+            now + miss.instance.jittered(miss.request.options.lifetime(loaded.expiry));
+        let fresh_until = ends.map_or(fresh_until, |end| end.min(fresh_until));
+        let has_token = remote.token().is_some();
+        let payload =
+            (has_token && fresh_until > now).then(|| miss.encode(&loaded.value, summary)).flatten();
+
+        // Local answers limit only the copy in L1. The enclosing loads on this cache know of them.
+        let local_ends = observed.local_answers.values().map(|answer| answer.fresh_until);
+        let (is_null, unproven) =
+            (loaded.expiry == Expiry::Null, dependencies.iter().map(|name| (name.clone(), None)));
+        let answer = Answer {
+            value: loaded.value,
+            is_null,
+            dependencies: unproven.collect(),
+            fresh_until: local_ends.fold(fresh_until, Instant::min),
+        };
+        miss.limit_outer(if miss.is_outer_on_this_cache() {
+            fresh_until
+        } else {
+            answer.fresh_until
+        });
+        let is_in_l1 = miss.complete(at, answer, Some(summary.bytes));
+        has_token.then_some(Fill {
+            key,
+            remote,
+            payload,
+            dependencies,
+            is_null,
+            fresh_until,
+            ends,
+            is_in_l1,
+        })
     }
 }
 
@@ -825,63 +895,121 @@ impl Drop for Failure {
     }
 }
 
-// Steps 6 and 7: the value goes to L2, to L1, and to those who wait.
+// Steps 6 and 7: the value goes to L2, usually after its caller has returned.
 impl Miss {
-    async fn store(&mut self, fills: PerKey<Fill>) {
-        let ops: PerKey<Option<Op>> = fills.iter().map(|fill| self.compare_and_set(fill)).collect();
-        let was_sent = PerKey::from_iter(ops.iter().map(Option::is_some));
-        let mut replies =
-            self.l2.run(ops.into_iter().flatten().collect()).await.unwrap_or_default().into_iter();
-        for (Fill { at, mut answer, summary, .. }, was_sent) in fills.into_iter().zip(was_sent) {
-            if let Some(reply) = was_sent.then(|| replies.next()).flatten() {
-                if let KeyState::Leading(Leading { remote: Remote::Leased(lease), .. }) =
-                    &mut self.keys[at].1
-                {
-                    lease.forget();
-                }
-                if reply != Reply::Done {
-                    // The token is gone, so the value may be older than some delete.
-                    self.state.counters.refused_fills.add(1);
-                    answer.fresh_until = Instant::now();
+    async fn store(
+        &mut self,
+        mut fills: PerKey<Fill>,
+        observed: Observed,
+        started: Instant,
+        loaded_at: Instant,
+    ) {
+        if !observed.dependencies.is_empty() && fills.iter().any(|fill| fill.payload.is_some()) {
+            Box::pin(self.prove_markers(&observed, started)).await;
+            if !observed.local_answers.is_empty() {
+                let end = Box::pin(self.check_local_answers(&observed)).await.unwrap_or(loaded_at);
+                for fill in &mut fills {
+                    fill.fresh_until = fill.fresh_until.min(end);
+                    fill.ends = Some(fill.ends.map_or(end, |own| own.min(end)));
                 }
             }
-            self.complete(at, answer, Some(summary.bytes));
         }
+        let ops: Option<Ops> =
+            fills.iter_mut().map(|fill| self.compare_and_set(fill, loaded_at)).collect();
+        let replies = self.l2.run(ops.unwrap_or_default()).await.unwrap_or_default();
+        for (mut fill, reply) in fills.into_iter().zip(replies) {
+            if let Remote::Leased(lease) = &mut fill.remote {
+                lease.forget();
+            }
+            self.state.counters.refused_fills.add((reply != Reply::Done).into());
+            // The token is gone, so the value may be older than some delete.
+            if reply != Reply::Done && fill.is_in_l1 {
+                self.instance.l1.lock().invalidate(&fill.key.name);
+            }
+        }
+    }
+
+    /// Adds to `markers` each one that is shown to be older than the data behind its name. A
+    /// younger one may have been made after an invalidation that the data does not show.
+    async fn prove_markers(&mut self, observed: &Observed, started: Instant) {
+        let unproven =
+            observed.dependencies.keys().filter(|name| !self.markers.contains_key(*name));
+        let life = self.marker_life();
+        let markers = self.l2.mark(unproven.cloned().collect(), life).await;
+        // This compares an age on L2's clock with a duration on ours, so clock skew cannot matter.
+        let load_took = started.elapsed();
+        self.markers.extend(markers.into_iter().filter(|(name, (token, age))| {
+            let read = &observed.dependencies[name];
+            read.read_under.iter().all(|earlier| earlier == token)
+                && (!read.read_unguarded || *age > load_took)
+        }));
+    }
+
+    /// Compares each local answer with its entry in L2, and gives the time when the first of those
+    /// ends. The markers exist by now, and an invalidation deletes an entry before its marker. So
+    /// one that an equal entry does not show yet will still outdate what is built on it.
+    async fn check_local_answers(&mut self, observed: &Observed) -> Option<Instant> {
+        let reads = observed.local_answers.values().map(|answer| Op::Get(answer.key.name.clone()));
+        let replies = self.l2.run(reads.collect()).await.ok()?;
+        let (now, read_at) = (self.l2.now().ok()?, Instant::now());
+        let is_current = |(name, token): &(Name, Token)| {
+            self.markers.get(name).is_some_and(|marker| marker.0 == *token)
+        };
+        let time_left = |(answer, reply): (&LocalAnswer, Reply)| {
+            let Reply::Found(entry) = reply else { return None };
+            let body = Body::read(&entry, Some(answer.key.seed))?;
+            let is_same =
+                Some(body.payload.digest) == answer.digest && body.is_null == answer.is_null;
+            (is_same && body.dependencies.iter().all(is_current))
+                .then(|| body.time_left(now, answer.max_age, Duration::ZERO))?
+        };
+        // `None` is the least, so one mismatch decides.
+        Some(read_at + observed.local_answers.values().zip(replies).map(time_left).min()??)
     }
 
     /// Writes the entry if the key still has the token from before the load. With nothing to
     /// store it writes a bare header, which ends the lease, drops a stale value, and still shows
     /// whether the load was overtaken.
-    fn compare_and_set(&self, fill: &Fill) -> Option<Op> {
-        let (missed, KeyState::Leading(key)) = &self.keys[fill.at] else { return None };
-        let (token, now) = (key.remote.token()?, self.l2.now().ok()?);
-        let (Fill { answer, ttl, stale_limit, .. }, is_null) = (fill, fill.answer.is_null);
+    fn compare_and_set(&self, fill: &mut Fill, loaded_at: Instant) -> Option<Op> {
+        let (token, now, ttl) =
+            (fill.remote.token()?, self.l2.now().ok()?, fill.fresh_until - Instant::now());
         // One dependency with no proven marker keeps the value out of L2.
         let proven =
-            answer.dependencies.iter().map(|(name, token)| Some((name.clone(), (*token)?)));
-        let dependencies = proven.collect::<Option<Vec<_>>>().filter(|_| !ttl.is_zero());
-        let entry = dependencies.and_then(|dependencies| {
-            let (fresh_until, lifetime) = (now + millis(*ttl), millis(*ttl).try_into().ok());
-            let window = if is_null { Duration::ZERO } else { self.request.options.stale_window() };
-            let life = *ttl + window.min(stale_limit.unwrap_or(window));
-            let (payload, stale_limit) = (self.encode(fill)?, stale_limit.map(millis));
-            let body = Body { fresh_until, lifetime, stale_limit, is_null, dependencies, payload };
-            Some((body.write(token, missed.seed), life))
-        });
+            fill.dependencies.iter().map(|name| Some((name.clone(), self.markers.get(name)?.0)));
+        let parts = proven.collect::<Option<Vec<_>>>().zip(fill.payload.take());
+        let entry =
+            parts.filter(|_| fill.fresh_until > loaded_at).map(|(dependencies, payload)| {
+                let (is_null, stale_limit) =
+                    (fill.is_null, fill.ends.map(|end| end - fill.fresh_until));
+                let (fresh_until, lifetime) =
+                    (now + millis(ttl), millis(fill.fresh_until - loaded_at).try_into().ok());
+                let window =
+                    if is_null { Duration::ZERO } else { self.request.options.stale_window() };
+                let life = ttl + window.min(stale_limit.unwrap_or(window));
+                let body = Body {
+                    fresh_until,
+                    lifetime,
+                    stale_limit: stale_limit.map(millis),
+                    is_null,
+                    dependencies,
+                    payload,
+                };
+                (body.write(token, fill.key.seed), life)
+            });
         let bare = || (Bytes::copy_from_slice(&Header::released(token).to_bytes()), TOKEN_LIFE);
         let (value, ttl) = entry.unwrap_or_else(bare);
         Some(Op::Replace {
-            key: missed.name.clone(),
+            key: fill.key.name.clone(),
             expect: value.slice(..token.prefix().len()),
             value,
             ttl,
         })
     }
 
-    fn encode(&self, fill: &Fill) -> Option<Payload> {
+    fn encode(&self, value: &Value, summary: Summary) -> Option<Payload> {
         let (state, value_type) = (&self.state, &self.request.value_type);
         let (template, name) = (state.template, value_type.name);
-        let payload = value_type.encode(&*fill.answer.value, fill.summary);
+        let payload = value_type.encode(&**value, summary);
         state.counters.unstorable.add(payload.is_err().into());
         match &payload {
             Ok(Payload { bytes, .. })
@@ -902,20 +1030,39 @@ impl Miss {
         payload.ok()
     }
 
-    /// Like [`complete`](Self::complete), for a value that this call did not load.
+    /// Like [`complete`](Self::complete), for a value that this call did not load. One from L2
+    /// comes with its size.
     fn take_answer(&mut self, at: usize, answer: Answer, bytes: Option<usize>) {
-        if let Some(load) = self.enclosing().next() {
-            load.depend_on(&answer.dependencies);
+        let is_local = bytes.is_none() && self.outer_may_fill_l2();
+        match self.enclosing().next() {
+            Some(load) if is_local => {
+                let (Request { value_type, options, .. }, is_null) =
+                    (&self.request, answer.is_null);
+                let summary = value_type.examine(&*answer.value, self.instance.l1.max_entry);
+                let local = LocalAnswer {
+                    key: self.keys[at].0.clone(),
+                    digest: summary.ok().map(|summary| summary.digest),
+                    is_null,
+                    max_age: options.max_age(is_null),
+                    fresh_until: answer.fresh_until,
+                };
+                load.note(answer.names(), Some(local));
+            }
+            Some(load) => load.depend_on(&answer.dependencies),
+            None => {}
+        }
+        if !(is_local && self.is_outer_on_this_cache()) {
+            self.limit_outer(answer.fresh_until);
         }
         self.complete(at, answer, bytes);
     }
 
-    /// Gives a key its value, and ends its flight. With the value's size, L1 may keep it.
-    fn complete(&mut self, at: usize, answer: Answer, bytes: Option<usize>) {
-        self.limit_outer(answer.fresh_until);
+    /// Gives a key its value, and ends its flight. With the value's size, L1 may keep it. Returns
+    /// whether it did.
+    fn complete(&mut self, at: usize, answer: Answer, bytes: Option<usize>) -> bool {
         let before =
             std::mem::replace(&mut self.keys[at].1, KeyState::Answered(answer.value.clone()));
-        let KeyState::Leading(Leading { remote, leader, .. }) = before else { return };
+        let KeyState::Leading(Leading { remote, leader, .. }) = before else { return false };
         drop(remote);
         let Options { l1_ttl, hot_l1_ttl, .. } = self.request.options;
         let normal = self.instance.jittered(l1_ttl);
@@ -928,7 +1075,7 @@ impl Miss {
         leader.complete(
             &answer,
             bytes.filter(|_| is_kept).map(|bytes| (bytes, Lifetime { normal, if_hot })),
-        );
+        )
     }
 
     /// Answers a key with a value that is neither stored nor shared. Those who wait for it load
@@ -950,7 +1097,7 @@ impl Miss {
         let grace = self.request.options.stale_if_error;
         let is_invalidated = self.instance.invalidator.pending(&self.keys[at].0.name).is_some();
         if !grace.is_zero() && self.has_a_token() && !is_invalidated {
-            let _ = self.read_l2(grace).await;
+            let _ = self.read_l2(grace, false).await;
         }
         matches!(self.keys[at].1, KeyState::Answered(_))
     }
@@ -1005,6 +1152,10 @@ impl Miss {
     /// The running loads on this cache that this call is inside, innermost first.
     fn enclosing(&self) -> impl Iterator<Item = &LoadContext> {
         self.outer.iter().flat_map(|outer| outer.on(&self.instance))
+    }
+
+    fn is_outer_on_this_cache(&self) -> bool {
+        self.outer.as_ref().is_some_and(|outer| Arc::ptr_eq(&outer.instance, &self.instance))
     }
 
     fn outer_may_fill_l2(&self) -> bool {

@@ -108,9 +108,14 @@ async fn instances(store: Arc<dyn Backend>) -> [Instance; 3] {
 
 impl Instance {
     fn start(&self, kind: Kind) -> JoinHandle<u64> {
-        let read = self.rows.read(&self.cache, kind, 0);
-        tokio::spawn(async {
-            timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0]
+        let (read, cache) = (self.rows.read(&self.cache, kind, 0), self.cache.clone());
+        tokio::spawn(async move {
+            let version = timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0];
+            // The next step of a test comes after the fill.
+            timeout(PATIENCE, cache.running_instance().finish_fills())
+                .await
+                .expect("the fill is stuck");
+            version
         })
     }
 
@@ -156,7 +161,10 @@ impl Instance {
     }
 
     fn hold_reply_to_get(&self, key: &'static str) -> Hold {
-        self.traps.set(true, move |step| matches!(step, Step::Run(ops) if matches!(&ops[0], Op::Get(k) if **k == *key)))
+        self.traps.set(
+            true,
+            move |step| matches!(step, Step::Run(ops) if ops.iter().any(|op| **op.key() == *key)),
+        )
     }
 
     fn count(&self, figure: fn(&crate::FamilyStats) -> u64) -> u64 {
@@ -225,8 +233,9 @@ on_both_stores! {
         second.write().await;
         let (new, new_query) = second.start_slow(Kind::Plain).await;
         drop(old_query);
-        assert_eq!((old.await.unwrap(), reader.cache.inspect("row:0").await.l2), (0, L2State::NoValue));
-        assert_eq!(first.count(|f| f.entries), 0, "a refused fill stays out of L1 too");
+        assert_eq!(old.await.unwrap(), 0);
+        assert_eq!(reader.cache.inspect("row:0").await.l2, L2State::NoValue);
+        assert_eq!(first.count(|f| f.entries), 0, "a refused fill leaves L1 too");
         drop(new_query);
         assert_eq!((new.await.unwrap(), reader.read(Kind::Plain).await), (1, 1));
     }
@@ -293,12 +302,39 @@ on_both_stores! {
         assert_eq!((reader.read(Kind::Nested).await, reader.read(Kind::Plain).await), (1, 1));
     }
 
-    async fn a_load_that_may_fill_l2_joins_no_flight(store) {
-        let [a, writer, _] = instances(store).await;
+    async fn a_value_built_on_an_overtaken_flight_stays_out_of_l2(store) {
+        let [a, writer, reader] = instances(store).await;
         let _deaf = a.hold_notices();
-        let (_inner, _query) = a.start_slow(Kind::Plain).await;
+        let (_inner, query) = a.start_slow(Kind::Plain).await;
         writer.write().await;
-        assert_eq!((a.read(Kind::Nested).await, a.count(|f| f.waits)), (1, 0));
+        writer.read(Kind::Plain).await;
+        let outer = a.start(Kind::Nested);
+        until(|| a.count(|f| f.waits) == 1).await;
+        drop(query);
+        assert_eq!((outer.await.unwrap(), reader.read(Kind::Nested).await), (0, 1));
+    }
+
+    async fn a_local_answer_is_compared_only_after_its_marker_exists(store) {
+        let [a, writer, reader] = instances(store).await;
+        a.read(Kind::Plain).await;
+        let _deaf = a.hold_notices();
+        let mut marking = a.traps.set(false, |step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Mark { .. })));
+        let outer = a.start(Kind::Nested);
+        marking.reached().await;
+        writer.write().await;
+        drop(marking);
+        assert_eq!((outer.await.unwrap(), reader.read(Kind::Nested).await), (0, 1));
+    }
+
+    async fn a_caller_does_not_wait_for_its_fill_but_a_shutdown_does(store) {
+        let [a, reader, _] = instances(store).await;
+        let mut fill = a.traps.set(false, |step| matches!(step, Step::Run(ops) if matches!(ops[0], Op::Replace { .. })));
+        timeout(PATIENCE, a.rows.read(&a.cache, Kind::Plain, 0)).await.unwrap().unwrap();
+        fill.reached().await;
+        assert!(timeout(Duration::from_millis(50), a.cache.shutdown()).await.is_err());
+        drop(fill);
+        a.cache.shutdown().await.unwrap();
+        assert!(matches!(reader.cache.inspect("row:0").await.l2, L2State::Entry { .. }));
     }
 
     async fn claiming_an_outdated_entry_does_not_revive_it(store) {

@@ -1,11 +1,11 @@
-//! A loopback proxy in front of a server, which can hold back what the server sends.
+//! A loopback proxy in front of a server, which can delay or hold back what the server sends.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Redis;
 
@@ -32,6 +32,11 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn to(server: &Redis) -> Self {
+        Self::with_delay(server, Duration::ZERO)
+    }
+
+    /// All that the server sends comes `delay` later.
+    pub fn with_delay(server: &Redis, delay: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
         let (port, target) =
             (listener.local_addr().expect("an address").port(), server.port.number);
@@ -41,7 +46,7 @@ impl Proxy {
             for client in listener.incoming().flatten() {
                 let Some(all) = all.upgrade() else { return };
                 if let Ok(server) = TcpStream::connect(("127.0.0.1", target)) {
-                    all.lock().expect("not poisoned").push(join(client, server));
+                    all.lock().expect("not poisoned").push(join(client, server, delay));
                 }
             }
         });
@@ -83,18 +88,18 @@ impl Drop for Proxy {
     }
 }
 
-fn join(client: TcpStream, server: TcpStream) -> Arc<Connection> {
+fn join(client: TcpStream, server: TcpStream, delay: Duration) -> Arc<Connection> {
     let connection =
         Arc::new(Connection { client, has_subscribed: false.into(), is_held: false.into() });
     let (up, down, server) = (connection.clone(), connection.clone(), Arc::new(server));
     let from_server = server.clone();
     thread::spawn(move || {
-        copy(&up.client, &server, |bytes| {
+        copy(&up.client, &server, Duration::ZERO, |bytes| {
             up.has_subscribed.fetch_or(bytes.windows(9).any(|word| word == b"SUBSCRIBE"), SeqCst);
         });
     });
     thread::spawn(move || {
-        copy(&from_server, &down.client, |_| {
+        copy(&from_server, &down.client, delay, |_| {
             while down.is_held.load(SeqCst) {
                 thread::sleep(Duration::from_millis(1));
             }
@@ -103,13 +108,22 @@ fn join(client: TcpStream, server: TcpStream) -> Arc<Connection> {
     connection
 }
 
-fn copy(mut from: &TcpStream, mut to: &TcpStream, before_each: impl Fn(&[u8])) {
-    let (mut buffer, _) = (vec![0; 64 << 10], to.set_nodelay(true));
-    while let Ok(len @ 1..) = from.read(&mut buffer) {
-        before_each(&buffer[..len]);
-        if to.write_all(&buffer[..len]).is_err() {
-            break;
+fn copy(from: &TcpStream, mut to: &TcpStream, delay: Duration, before_each: impl Fn(&[u8])) {
+    let ((sender, chunks), _) = (mpsc::channel(), to.set_nodelay(true));
+    thread::scope(|threads| {
+        threads.spawn(move || {
+            let (mut from, mut buffer) = (from, vec![0; 64 << 10]);
+            while let Ok(len @ 1..) = from.read(&mut buffer) {
+                let _ = sender.send((Instant::now() + delay, buffer[..len].to_vec()));
+            }
+        });
+        for (due, chunk) in chunks {
+            thread::sleep(due - Instant::now());
+            before_each(&chunk);
+            if to.write_all(&chunk).is_err() {
+                break;
+            }
         }
-    }
-    let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
+        let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
+    });
 }

@@ -73,7 +73,9 @@ impl Command {
     fn push_arguments(&mut self, op: &Op) {
         let (expect, value, ttl) = match op {
             Op::Get(_) | Op::Peek(_) => return,
-            Op::Create { value, ttl, .. } | Op::Mark { value, ttl, .. } => (None, value, ttl),
+            Op::Create { value, ttl, .. }
+            | Op::GetOrCreate { value, ttl, .. }
+            | Op::Mark { value, ttl, .. } => (None, value, ttl),
             Op::Replace { expect, value, ttl, .. } | Op::Patch { expect, value, ttl, .. } => {
                 (Some(expect), value, ttl)
             }
@@ -108,6 +110,7 @@ pub(super) fn operation(op: &Op) -> &'static str {
         Op::Get(_) => "get",
         Op::Peek(_) => "peek",
         Op::Create { .. } => "create",
+        Op::GetOrCreate { .. } => "get_or_create",
         Op::Replace { .. } => "replace",
         Op::Patch { .. } => "patch",
         Op::Mark { .. } => "mark",

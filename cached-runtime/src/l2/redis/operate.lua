@@ -1,5 +1,5 @@
 -- Runs the operation that ARGV[1] names on each key. The rest of ARGV is their arguments, in turn.
--- A reply is 1 (done), 0 (absent), the key's first bytes, {marker, age} or {error}.
+-- A reply is 1 (done), 0 (absent), the key's value or first bytes, {marker, age} or {error}.
 -- Numbers go to Redis as strings, since formatting one costs as much as a command.
 local MAGIC, HEAD_LEN, HEAD_END, LEASE_AT = '\245tlc', 41, '40', '20'
 local call, try, sub, KEYS, ARGV = redis.call, redis.pcall, string.sub, KEYS, ARGV
@@ -64,9 +64,14 @@ local function patch(key, i)
   return reply
 end
 
--- One MGET serves all the replacements: each call from a script costs more than its work.
-local fetched = ARGV[1] == 'replace' and #KEYS > 1 and call('MGET', unpack(KEYS)) or {}
+-- One MGET serves all the keys: each call from a script costs more than its work.
+local fetches = ARGV[1] == 'get_or_create' or ARGV[1] == 'replace' and #KEYS > 1
+local fetched = fetches and call('MGET', unpack(KEYS)) or {}
 local replaced = {}
+
+local function get_or_create(key, i)
+  return fetched[i] or create(key, i)
+end
 
 local function replace(key, i)
   local other = mismatch(not replaced[key] and fetched[i] or peek(key), ARGV[3 * i - 1])
@@ -75,7 +80,9 @@ local function replace(key, i)
   return written(key, try('SET', key, ARGV[3 * i], 'PX', ARGV[3 * i + 1]))
 end
 
-local operate = ({peek = peek, create = create, mark = mark, patch = patch, replace = replace})[ARGV[1]]
+local operate = ({
+  peek = peek, create = create, get_or_create = get_or_create, mark = mark, patch = patch, replace = replace,
+})[ARGV[1]]
 -- The leading number keeps the client from taking a stored word for a pub/sub message.
 local replies = {#KEYS}
 for i = 1, #KEYS do replies[i + 1] = operate(KEYS[i], i) end
