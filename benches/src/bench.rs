@@ -91,6 +91,9 @@ impl Bench {
 
     /// The table cell that says whether `value` meets `target`.
     pub fn judge(&self, value: f64, target: Target) -> String {
+        if value.is_nan() {
+            return String::new();
+        }
         let met = target.is_met_by(value);
         self.verdicts.borrow_mut().push(met);
         format!("{target}: {}", if met { "met" } else { "**missed**" })

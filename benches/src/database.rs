@@ -8,12 +8,13 @@ use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tokio::sync::Barrier;
+use tokio::sync::{Barrier, Semaphore};
 
 static LOADS: AtomicU64 = AtomicU64::new(0);
 static VERSION: AtomicU64 = AtomicU64::new(0);
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 static SLOW_LOAD_NANOS: AtomicU64 = AtomicU64::new(0);
+static ROW_VERSIONS: [AtomicU64; 1 << 20] = [const { AtomicU64::new(0) }; 1 << 20];
 static PACE: RwLock<Pace> = RwLock::new(Pace::Immediate);
 
 /// What a load does between reading its row and returning it.
@@ -21,6 +22,8 @@ static PACE: RwLock<Pace> = RwLock::new(Pace::Immediate);
 pub enum Pace {
     Immediate,
     Slow(Duration),
+    /// Takes 2 ms and one of the pool's connections, and sees [`write_row`].
+    Pooled(Arc<Semaphore>),
     /// Meets the barrier twice: to say that the row is read, and to be let go.
     Gated(Arc<Barrier>),
 }
@@ -45,18 +48,25 @@ pub async fn load<V: From<u64>>(key: &impl Hash) -> V {
 
 pub async fn load_at<V: From<u64>>(address: u64) -> V {
     LOADS.fetch_add(1, SeqCst);
-    let row = address ^ VERSION.load(SeqCst);
+    let mut row = address ^ VERSION.load(SeqCst);
     let pace = PACE.read().unwrap().clone();
     // Boxed, so that the loader's size is not a part of what a hit is seen to cost.
     if !matches!(pace, Pace::Immediate) {
-        Box::pin(linger(pace)).await;
+        row ^= Box::pin(linger(pace, address)).await;
     }
     V::from(row)
 }
 
-async fn linger(pace: Pace) {
+/// Gives the row's own version, if the pace has such.
+async fn linger(pace: Pace, address: u64) -> u64 {
     match pace {
         Pace::Immediate => {}
+        Pace::Pooled(pool) => {
+            let _connection = pool.acquire().await;
+            let version = row_version(address).load(SeqCst);
+            tokio::time::sleep(Duration::from_millis(2)).await;
+            return version;
+        }
         Pace::Slow(delay) => {
             let start = Instant::now();
             tokio::time::sleep(delay).await;
@@ -67,6 +77,21 @@ async fn linger(pace: Pace) {
             gate.wait().await;
         }
     }
+    0
+}
+
+fn row_version(address: u64) -> &'static AtomicU64 {
+    &ROW_VERSIONS[address as usize % ROW_VERSIONS.len()]
+}
+
+/// Changes one row, and gives its new version.
+pub fn write_row(id: u64) -> u64 {
+    row_version(address(&id)).fetch_add(1, SeqCst) + 1
+}
+
+/// The version of the row from which `answer` was made.
+pub fn version_in(id: u64, answer: u64) -> u64 {
+    answer ^ row(&id)
 }
 
 /// How long the last slow load really took: timers overshoot.

@@ -8,6 +8,7 @@ mod measure;
 mod options;
 mod peer;
 mod peers;
+mod relay;
 mod report;
 mod sections;
 mod server;

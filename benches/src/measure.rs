@@ -88,6 +88,14 @@ pub async fn read_all<P: Shared>(callers: usize, ids: Range<u64>, peer: &Arc<P>)
     .await
 }
 
+/// Like [`read_all`], but the time runs until the values are in Redis.
+pub async fn load_all<P: Shared>(callers: usize, ids: Range<u64>, peer: &Arc<P>) -> Result<f64> {
+    let start = Instant::now();
+    read_all(callers, ids.clone(), peer).await?;
+    peer.settle().await?;
+    Ok(micros(start.elapsed()) / (ids.end - ids.start) as f64)
+}
+
 /// Microseconds for each of `calls`: on the clock, of this process's processor time, and of Redis's.
 pub async fn metered(
     redis: &Server,

@@ -26,8 +26,11 @@ impl Display for Target {
     }
 }
 
-/// A figure with about three significant digits.
+/// A figure with about three significant digits. NaN stands for a peer that failed.
 pub fn figure(value: f64) -> String {
+    if value.is_nan() {
+        return "failed".into();
+    }
     let decimals = match value.abs() {
         100.0.. => 0,
         10.0.. => 1,
@@ -37,7 +40,7 @@ pub fn figure(value: f64) -> String {
 }
 
 pub fn times(ratio: f64) -> String {
-    format!("{}x", figure(ratio))
+    if ratio.is_nan() { figure(ratio) } else { format!("{}x", figure(ratio)) }
 }
 
 pub struct Table {

@@ -17,7 +17,7 @@ const SLOTS: usize = 16_384;
 
 pub struct Server {
     process: Child,
-    port: u16,
+    pub port: u16,
     _folder: TempDir,
 }
 

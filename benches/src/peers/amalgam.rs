@@ -43,8 +43,9 @@ impl Shared for Amalgam<Item> {
     const PROFILE: Profile =
         Profile { name: "amalgam-cache", kind: Kind::TwoLevel, locks: true, broadcasts: true };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, entries: u64) -> Result<Arc<Self>> {
         let builder = Self::builder()
+            .max_capacity(entries)
             .distributed(Arc::new(RedisDistributedCache::connect(url).await?))
             .serializer(Arc::new(PostcardSerializer))
             .backplane(Arc::new(RedisBackplane::connect(url).await?))

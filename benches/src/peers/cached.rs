@@ -1,7 +1,8 @@
 //! `cached`. In memory: `#[concurrent_cached]` with a size and a TTL, which selects its sharded
 //! LRU. On Redis: `AsyncRedisCache` with defaults, called as the macro calls it, since the macro's
 //! one static store cannot stand for several instances. It takes no lock. With client-side caching
-//! it has an L1, which Redis's tracking keeps current: that counts as a broadcast.
+//! it has an L1, which Redis's tracking keeps current: that counts as a broadcast. That L1
+//! keeps its default size.
 
 use std::sync::Arc;
 
@@ -57,7 +58,7 @@ impl<const CLIENT_SIDE: bool> Shared for OnRedis<CLIENT_SIDE> {
         Profile { name, kind, locks: false, broadcasts: CLIENT_SIDE }
     };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, _: u64) -> Result<Arc<Self>> {
         let builder = AsyncRedisCache::builder(if CLIENT_SIDE { "tracked" } else { "plain" })
             .connection_string(url)
             .client_side_caching(CLIENT_SIDE)

@@ -9,7 +9,7 @@ use cachekit::interop::interop_key;
 use cachekit::{CacheKit, ReliabilityConfig, cachekit};
 use uuid::Uuid;
 
-use super::{CAPACITY, Kind, Peer, Profile, Shared};
+use super::{Kind, Peer, Profile, Shared};
 use crate::data::Item;
 use crate::database;
 
@@ -47,11 +47,11 @@ impl Shared for Kit {
     const PROFILE: Profile =
         Profile { name: "cachekit-rs", kind: Kind::TwoLevel, locks: true, broadcasts: false };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, entries: u64) -> Result<Arc<Self>> {
         let builder = CacheKit::production(url)
             .await?
             .reliability(ReliabilityConfig { backpressure: None, ..ReliabilityConfig::default() });
-        let kit = builder.l1_capacity(CAPACITY as usize).build()?;
+        let kit = builder.l1_capacity(entries as usize).build()?;
         Ok(Arc::new(Self(kit)))
     }
 

@@ -67,7 +67,7 @@ impl Shared for BareRedis {
         broadcasts: false,
     };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, _: u64) -> Result<Arc<Self>> {
         let client = Builder::from_config(Config::from_url(url)?)
             .with_connection_config(|config| config.tcp.nodelay = Some(true))
             .build()?;

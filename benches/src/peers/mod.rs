@@ -15,10 +15,8 @@ use anyhow::{Context, Result};
 use crate::bench::{Bench, Sampler};
 use crate::data::Item;
 use crate::measure::isolated;
-pub use crate::peer::{Kind, Peer, Profile, Shared};
+pub use crate::peer::{CAPACITY, Kind, Peer, Profile, Shared};
 
-/// Entries that a peer's L1 may hold: more than any timed work uses, so that none of them evicts.
-const CAPACITY: u64 = 100_000;
 /// Longer than any section, so that nothing expires or refreshes.
 const TTL: Duration = Duration::from_secs(1_800);
 
@@ -59,8 +57,16 @@ fn enter<P: Shared, const N: usize>(
     if !work.admits(P::PROFILE) {
         return Ok(None);
     }
-    isolated(work.prepare::<P>()).context(P::PROFILE.name)?;
-    let sampler = || isolated(work.sample::<P>()).context(P::PROFILE.name);
+    // A peer's failure is a result. One of ours ends the run.
+    let or_failed = |result: Result<[f64; N]>| match result.context(P::PROFILE.name) {
+        Err(error) if !P::PROFILE.name.starts_with("ours") => {
+            eprintln!("{error:#}");
+            Ok([f64::NAN; N])
+        }
+        result => result,
+    };
+    or_failed(isolated(work.prepare::<P>()).map(|()| [0.0; N]))?;
+    let sampler = move || or_failed(isolated(work.sample::<P>()));
     Ok(Some((P::PROFILE, Box::new(sampler))))
 }
 

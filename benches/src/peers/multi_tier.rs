@@ -10,7 +10,7 @@ use multi_tier_cache::{
     MokaCacheConfig,
 };
 
-use super::{CAPACITY, Kind, Peer, Profile, Shared, TTL};
+use super::{Kind, Peer, Profile, Shared, TTL};
 use crate::data::{Key, Value};
 use crate::database;
 
@@ -28,9 +28,9 @@ impl Shared for MultiTier {
     const PROFILE: Profile =
         Profile { name: "multi-tier-cache", kind: Kind::TwoLevel, locks: false, broadcasts: true };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, entries: u64) -> Result<Arc<Self>> {
         let l1 = Arc::new(L1Cache::new(MokaCacheConfig {
-            max_capacity: CAPACITY,
+            max_capacity: entries,
             ..MokaCacheConfig::default()
         })?);
         let l2 = Arc::new(L2Cache::with_url(url).await?);

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use cached_runtime::{Cache, FamilyStats, Mode, key, two_level_cached};
+use futures_util::future::join_all;
 use uuid::Uuid;
 
 use super::{Kind, Peer, Profile, Shared};
 use crate::data::Item;
 use crate::database;
+use crate::peer::rows_of;
 
 /// Functions on the installed cache, which is how most programs call them.
 pub struct Installed;
@@ -64,6 +66,11 @@ async fn product(cache: &Cache, id: u64) -> Item {
     database::load(&id).await
 }
 
+#[two_level_cached(key = "page:<number>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
+async fn page(cache: &Cache, number: u64) -> Vec<Item> {
+    join_all(rows_of(number).map(|id| product(cache, id))).await
+}
+
 impl Peer<u64, Item> for Instance {
     async fn get(&self, &id: &u64) -> Result<Item> {
         Ok(product(&self.0, id).await)
@@ -76,6 +83,21 @@ impl Shared for Instance {
 
     async fn connect(url: &str) -> Result<Arc<Self>> {
         Ok(Arc::new(Self(connect(url).await?)))
+    }
+
+    async fn with_capacity(url: &str, entries: u64) -> Result<Arc<Self>> {
+        let (probe, builder) = (Cache::builder().build().await?, Cache::builder().redis(url));
+        product(&probe, u64::MAX).await;
+        let bytes = entries * probe.stats().families[0].bytes;
+        Ok(Arc::new(Self(builder.l1_capacity(bytes).build().await?)))
+    }
+
+    async fn page(&self, number: u64) -> Result<Vec<Item>> {
+        Ok(page(&self.0, number).await)
+    }
+
+    async fn settle(&self) -> Result<()> {
+        Ok(self.0.shutdown().await?)
     }
 
     async fn invalidate(&self, id: u64) -> Result<()> {
@@ -97,7 +119,7 @@ impl Shared for L2Alone {
     const PROFILE: Profile =
         Profile { name: "ours, with L1 off", kind: Kind::Yardstick, ..Instance::PROFILE };
 
-    async fn connect(url: &str) -> Result<Arc<Self>> {
+    async fn with_capacity(url: &str, _: u64) -> Result<Arc<Self>> {
         let cache = connect(url).await?;
         cache.set_mode(Mode::L2Only);
         Ok(Arc::new(Self(Instance(cache))))
@@ -105,6 +127,10 @@ impl Shared for L2Alone {
 
     async fn invalidate(&self, id: u64) -> Result<()> {
         self.0.invalidate(id).await
+    }
+
+    async fn settle(&self) -> Result<()> {
+        self.0.settle().await
     }
 }
 

@@ -100,8 +100,8 @@ where
 pub fn cells(bench: &Bench) -> Result<()> {
     let mut table = Table::new(
         "L1 hit",
-        "Nanoseconds per call on each thread, over 10,000 keys. The lead is over the fastest peer.",
-        &[&["Key", "Value", "Spread", "Threads"], &NAMES[..], &["Lead", "Target"]].concat(),
+        "Nanoseconds per call on each thread, over 10,000 keys. Each row is the range over one hot key, Zipf and uniform calls. The lead is over the fastest peer.",
+        &["Key", "Value", "Threads", "ours", "Fastest peer", "Lead", "Target"],
     );
     rows::<u64, u64>(bench, &mut table, "u64")?;
     rows::<u64, Arc<u64>>(bench, &mut table, "Arc")?;
@@ -122,15 +122,13 @@ where
     Kit: Peer<K, V>,
 {
     let caches = everyone::<K, V>(bench)?;
-    for spread in Spread::ALL {
-        for threads in [1, 2] {
+    for threads in [1, 2] {
+        let mut results = Vec::new();
+        for spread in Spread::ALL {
             let nanos = time_hits(bench, &caches, spread, threads)?;
             let peers = &nanos[1..nanos.len() - 1];
-            let lead = peers.iter().copied().fold(f64::MAX, f64::min) / nanos[0];
-            let cell = [K::NAME, value, spread.name(), &threads.to_string()].map(String::from);
-            let figures = nanos.iter().copied().map(figure);
-            let verdict = [times(lead), bench.judge(lead, Target::AtLeast(2.0))];
-            table.row(cell.into_iter().chain(figures).chain(verdict));
+            let fastest = peers.iter().copied().fold(f64::MAX, f64::min);
+            results.push([nanos[0], fastest, fastest / nanos[0]]);
 
             if (K::NAME, value, threads) == (u64::NAME, "u64", 2) && spread == Spread::Zipf {
                 let title = "L1 hit: ns per call (integer key, Zipf, two threads; less is better)";
@@ -138,6 +136,13 @@ where
                 bench.draw("l1-hit", &Chart { title, bars })?;
             }
         }
+        let ranges = [0, 1, 2].map(|column| {
+            let figures = results.iter().map(|row| row[column]);
+            [figures.clone().fold(f64::MAX, f64::min), figures.fold(0.0, f64::max)]
+        });
+        let cells = [K::NAME, value, &threads.to_string()].map(String::from).into_iter();
+        let spans = ranges.map(|range| range.map(figure).join(" to "));
+        table.row(cells.chain(spans).chain([bench.judge(ranges[2][0], Target::AtLeast(2.0))]));
     }
     Ok(())
 }

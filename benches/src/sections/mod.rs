@@ -7,6 +7,7 @@ mod hit_ratio;
 mod invalidation_cost;
 mod l1;
 pub mod memory;
+mod network;
 mod stampede;
 mod throughput;
 mod wide;
@@ -18,6 +19,10 @@ use crate::bench::Bench;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Section {
+    /// One caller's misses, through a relay of 1 ms
+    Relay,
+    /// Reads, pages and writes on four instances, through the relay
+    Mixed,
     /// L1 hits, by key, value, spread and threads
     L1,
     /// L1 hits of a 1 KB struct, against a bare clone
@@ -53,6 +58,8 @@ pub enum Section {
 impl Section {
     pub fn run(self, bench: &Bench) -> Result<()> {
         match self {
+            Self::Relay => network::one_miss(bench),
+            Self::Mixed => network::mixed(bench),
             Self::L1 => l1::cells(bench),
             Self::L1Struct => l1::large_struct(bench),
             Self::HitRatio => hit_ratio::run(bench),

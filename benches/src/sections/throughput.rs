@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::bench::Bench;
 use crate::chart::Chart;
 use crate::database::{self, expect_loads, fresh_ids};
-use crate::measure::{CALLERS, crowd, metered, micros, read_all};
+use crate::measure::{CALLERS, crowd, load_all, metered, micros, read_all};
 use crate::peers::ours::Instance;
 use crate::peers::{Kind, Profile, Shared, Workload, compare};
 use crate::report::{Table, Target, figure, times};
@@ -60,7 +60,7 @@ impl Workload<3> for ColdMisses<'_> {
     async fn sample<P: Shared>(&self) -> Result<[f64; 3]> {
         self.redis.flush()?;
         let peer = P::connect(&self.redis.url()).await?;
-        let reads = read_all(CALLERS, fresh_ids(self.count), &peer);
+        let reads = load_all(CALLERS, fresh_ids(self.count), &peer);
         let micros = metered(self.redis, self.count, expect_loads(self.count, reads)).await?;
         let stored: u64 = self.redis.run("DBSIZE")?;
         ensure!(stored >= self.count, "only {stored} values reached Redis");
@@ -167,7 +167,7 @@ fn rates(
     bench.print(&table);
     let title = &format!("{what}: thousands of calls a second ({CALLERS} callers; more is better)");
     let bar = |&(peer, [micros, ..]): &(Profile, [f64; 3])| (peer.name, 1e3 / micros);
-    let bars = results.iter().map(bar).collect();
+    let bars = results.iter().map(bar).filter(|bar| !bar.1.is_nan()).collect();
     bench.draw(chart, &Chart { title, bars })
 }
 

@@ -96,7 +96,11 @@ impl Read {
         // A crowd of large values would measure the queue, and overrun the default timeout.
         let callers = if let Self::Text(_) = self { 1 } else { CALLERS };
         let call = move |cache, id| async move { self.call(&cache, id).await };
-        expect_loads(loads, crowd(callers, ids, cache, call)).await
+        let (count, start) = (ids.end - ids.start, Instant::now());
+        expect_loads(loads, crowd(callers, ids, cache, call)).await?;
+        // The time runs until the fills have reached Redis.
+        cache.shutdown().await?;
+        Ok(micros(start.elapsed()) / count as f64)
     }
 
     async fn call(self, cache: &Cache, id: u64) -> Result<()> {
