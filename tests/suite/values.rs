@@ -177,6 +177,7 @@ async fn large_values_are_compressed_and_huge_ones_only_returned() {
     let (a, b) = (on(&redis).await, on(&redis).await);
     let text = "kettle ".repeat(300_000);
     a.scope(text_from(|| text.clone())).await;
+    settle(&a).await;
     assert!(redis.command(&["STRLEN", "values:text"]).parse::<usize>().unwrap() < text.len() / 10);
     assert_eq!(b.scope(text_from(String::new)).await, text);
     assert_eq!(b.stats().families[0].entries, 0, "it is above l1_max_entry");
@@ -202,7 +203,9 @@ macro_rules! releases {
                 [&a, &b].into_iter().for_each(|cache| cache.set_mode(Mode::L2Only));
                 for _ in 0..2 {
                     assert_eq!(a.scope(old::read()).await, old::value());
+                    settle(&a).await;
                     assert_eq!(b.scope(new::read()).await, new::value());
+                    settle(&b).await;
                 }
                 assert_eq!(b.stats().families[0].mismatches, 2);
                 a.invalidate($key).await;
