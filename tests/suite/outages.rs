@@ -135,6 +135,7 @@ async fn keys_that_a_snapshot_brings_back_are_deleted_again() {
         let (mut redis, db) = (Redis::with(&[acl]), Db::with_rows(30));
         let cache = on(&redis).await;
         join_all([1, 20, 3].map(|id| db.read(&cache, id))).await;
+        settle(&cache).await;
         redis.command(&["SAVE"]);
         [1, 20].into_iter().for_each(|id| db.set(id, 1));
         assert_eq!(
@@ -167,7 +168,7 @@ async fn an_overflowing_journal_widens_to_the_namespace() {
     let (mut redis, db) = (Redis::start(), Db::with_rows(2));
     let cache = patient(&redis.url()).namespace("shop").build().await.unwrap();
     db.read(&cache, 1).await;
-    db.read(&on(&redis).await, 1).await;
+    settle(&cache).await;
     redis.command(&["SAVE"]);
     redis.kill();
     breaker(&cache, Breaker::Open).await;
