@@ -173,6 +173,7 @@ async fn nothing_stale_survives_a_dropped_or_silent_subscription() {
         let (writer, reader) =
             (on(&redis).await, Cache::builder().redis(proxy.url()).build().await.unwrap());
         db.read(&reader, 1).await;
+        settle(&reader).await;
         proxy.hold(Traffic::Notices);
         db.set(1, 11);
         writer.invalidate("row:1").await;

@@ -167,8 +167,9 @@ async fn a_mere_reconnection_replays_nothing() {
 async fn an_overflowing_journal_widens_to_the_namespace() {
     let (mut redis, db) = (Redis::start(), Db::with_rows(2));
     let cache = patient(&redis.url()).namespace("shop").build().await.unwrap();
-    db.read(&cache, 1).await;
-    settle(&cache).await;
+    let neighbour = on(&redis).await;
+    tokio::join!(db.read(&cache, 1), db.read(&neighbour, 1));
+    tokio::join!(settle(&cache), settle(&neighbour));
     redis.command(&["SAVE"]);
     redis.kill();
     breaker(&cache, Breaker::Open).await;
