@@ -52,7 +52,7 @@ use crate::l1::{Answer, Leader, Lifetime, Outcome};
 use crate::l2::{Op, Ops, Reply, Unavailable};
 use crate::limits::{Limits, Overloaded, Slot};
 use crate::liveness::Liveness;
-use access::{L2Access, Markers};
+use access::L2Access;
 use context::{LocalAnswer, Observed};
 use instance::FunctionState;
 use lease::{Remote, TOKEN_LIFE};
@@ -65,8 +65,8 @@ const RELOAD_SLOT: usize = usize::MAX;
 /// it loads anyway.
 const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
-/// A read that can also claim costs Redis about twice as much. After this many keys in a row
-/// were there, a function reads without claiming, unless the round trip matters more.
+/// A read that can also claim is a script, not a plain `MGET`. After this many reads in a row have
+/// found their key, a function reads without claiming, unless Redis is far away.
 const MOSTLY_FOUND: u8 = 8;
 const LARGE_VALUE: usize = 512 << 10;
 
@@ -118,6 +118,10 @@ struct Leading {
 }
 
 impl KeyState {
+    fn is_answered(&self) -> bool {
+        matches!(self, Self::Answered(_))
+    }
+
     fn leading(leader: Leader, waits_for_lease: bool) -> Self {
         Self::Leading(Leading {
             remote: Remote::Absent,
@@ -145,8 +149,8 @@ pub(crate) struct Miss {
     /// The load whose loader made this call.
     outer: Option<Arc<LoadContext>>,
     l2: L2Access,
-    /// The markers that existed before the data behind them was read.
-    markers: Markers,
+    /// The tokens of the markers that existed before the data behind them was read.
+    markers: BTreeMap<Name, Token>,
     liveness: Arc<Liveness>,
     pub span: Span,
 }
@@ -166,7 +170,7 @@ impl Miss {
             keys: keys.into_iter().map(unanswered).collect(),
             outer: LoadContext::current(),
             l2: L2Access { client, counters: state.counters.clone() },
-            markers: Markers::new(),
+            markers: BTreeMap::new(),
             liveness: Arc::default(),
             span: tracing::info_span!("cache_miss", template = state.template),
             state,
@@ -223,7 +227,7 @@ impl Miss {
     /// Makes the markers of the unanswered keys before their data is read, so that an
     /// invalidation from now on outdates the enclosing loads' entries.
     async fn mark_for_outer(&mut self) {
-        let open = self.keys.iter().filter(|(_, state)| !matches!(state, KeyState::Answered(_)));
+        let open = self.keys.iter().filter(|(_, state)| !state.is_answered());
         let names = Vec::from_iter(open.flat_map(|(key, _)| key.names()).cloned());
         let marked = if names.len() <= MAX_DEPENDENCIES { names.clone() } else { Vec::new() };
         let markers = self.l2.mark(marked, self.marker_life()).await;
@@ -296,7 +300,8 @@ impl Miss {
         Ok(())
     }
 
-    /// False if an enclosing load needs a value that it can check against L2, and cannot have one.
+    /// An enclosing load that may fill L2 compares our answers from memory with L2. A function
+    /// with no L2 has nothing to compare with, so it must load afresh.
     fn trusts_memory(&self) -> bool {
         !self.request.options.l2_ttl.is_zero() || !self.outer_may_fill_l2()
     }
@@ -442,7 +447,7 @@ impl Miss {
                     key.remote = Remote::Leased(lease);
                     self.markers = tokens
                         .into_iter()
-                        .filter_map(|(name, token)| Some((name, (token?, Duration::ZERO))))
+                        .filter_map(|(name, token)| Some((name, token?)))
                         .collect();
                     return Ok(false);
                 }
@@ -597,7 +602,7 @@ impl Miss {
         names.retain(|name| !self.markers.contains_key(name));
         if !names.is_empty() {
             let markers = Box::pin(self.l2.mark(names, self.marker_life())).await;
-            self.markers.extend(markers);
+            self.markers.extend(markers.into_iter().map(|(name, (token, _))| (name, token)));
         }
         let (started, max_wait) = (Instant::now(), self.request.options.max_wait);
         leading(&mut self.keys)
@@ -706,10 +711,7 @@ struct Fill {
 impl Permit {
     /// Each key's name, and whether the loader must give its value.
     pub fn keys(&self) -> impl Iterator<Item = (&Name, bool)> + Clone {
-        self.miss
-            .keys
-            .iter()
-            .map(|(key, state)| (&key.name, !matches!(state, KeyState::Answered(_))))
+        self.miss.keys.iter().map(|(key, state)| (&key.name, !state.is_answered()))
     }
 
     pub fn span(&self) -> Span {
@@ -839,7 +841,8 @@ impl Permit {
         let payload =
             (has_token && fresh_until > now).then(|| miss.encode(&loaded.value, summary)).flatten();
 
-        // Local answers limit only the copy in L1. The enclosing loads on this cache know of them.
+        // A nested answer from memory shortens only the time in L1; `store` finds its time in L2.
+        // Enclosing loads on this cache have recorded that answer too, so they need no limit.
         let local_ends = observed.local_answers.values().map(|answer| answer.fresh_until);
         let (is_null, unproven) =
             (loaded.expiry == Expiry::Null, dependencies.iter().map(|name| (name.clone(), None)));
@@ -938,23 +941,23 @@ impl Miss {
         let markers = self.l2.mark(unproven.cloned().collect(), life).await;
         // This compares an age on L2's clock with a duration on ours, so clock skew cannot matter.
         let load_took = started.elapsed();
-        self.markers.extend(markers.into_iter().filter(|(name, (token, age))| {
+        let proven = markers.into_iter().filter(|(name, (token, age))| {
             let read = &observed.dependencies[name];
             read.read_under.iter().all(|earlier| earlier == token)
                 && (!read.read_unguarded || *age > load_took)
-        }));
+        });
+        self.markers.extend(proven.map(|(name, (token, _))| (name, token)));
     }
 
     /// Compares each local answer with its entry in L2, and gives the time when the first of those
     /// ends. The markers exist by now, and an invalidation deletes an entry before its marker. So
-    /// one that an equal entry does not show yet will still outdate what is built on it.
+    /// if the entry is still equal, any invalidation has yet to delete the marker, and will
+    /// outdate our entry when it does.
     async fn check_local_answers(&mut self, observed: &Observed) -> Option<Instant> {
         let reads = observed.local_answers.values().map(|answer| Op::Get(answer.key.name.clone()));
         let replies = self.l2.run(reads.collect()).await.ok()?;
         let (now, read_at) = (self.l2.now().ok()?, Instant::now());
-        let is_current = |(name, token): &(Name, Token)| {
-            self.markers.get(name).is_some_and(|marker| marker.0 == *token)
-        };
+        let is_current = |(name, token): &(Name, Token)| self.markers.get(name) == Some(token);
         let time_left = |(answer, reply): (&LocalAnswer, Reply)| {
             let Reply::Found(entry) = reply else { return None };
             let body = Body::read(&entry, Some(answer.key.seed))?;
@@ -975,7 +978,7 @@ impl Miss {
             (fill.remote.token()?, self.l2.now().ok()?, fill.fresh_until - Instant::now());
         // One dependency with no proven marker keeps the value out of L2.
         let proven =
-            fill.dependencies.iter().map(|name| Some((name.clone(), self.markers.get(name)?.0)));
+            fill.dependencies.iter().map(|name| Some((name.clone(), *self.markers.get(name)?)));
         let parts = proven.collect::<Option<Vec<_>>>().zip(fill.payload.take());
         let entry =
             parts.filter(|_| fill.fresh_until > loaded_at).map(|(dependencies, payload)| {
@@ -1099,7 +1102,7 @@ impl Miss {
         if !grace.is_zero() && self.has_a_token() && !is_invalidated {
             let _ = self.read_l2(grace, false).await;
         }
-        matches!(self.keys[at].1, KeyState::Answered(_))
+        self.keys[at].1.is_answered()
     }
 
     /// Ends the flights with no value.
@@ -1132,12 +1135,15 @@ impl Miss {
 
     /// The places of the keys that this call leads, may take to L2, and that `matches`.
     fn open_keys(&self, matches: impl Fn(&Leading) -> bool) -> PerKey<usize> {
-        let is_open = |at: &usize| matches!(&self.keys[*at].1, KeyState::Leading(key) if !matches!(key.remote, Remote::Unusable) && matches(key));
+        let is_open = |at: &usize| match &self.keys[*at].1 {
+            KeyState::Leading(key) => !matches!(key.remote, Remote::Unusable) && matches(key),
+            _ => false,
+        };
         (0..self.keys.len()).filter(is_open).collect()
     }
 
     fn is_answered(&self) -> bool {
-        self.keys.iter().all(|(_, state)| matches!(state, KeyState::Answered(_)))
+        self.keys.iter().all(|(_, state)| state.is_answered())
     }
 
     /// The limits of the innermost enclosing load that has any.
