@@ -7,12 +7,14 @@ mod formats;
 mod header;
 mod layout;
 mod outline;
+mod stamp;
 mod value;
 
 pub(crate) use body::{Body, MAX_DEPENDENCIES, checksum_seed};
 pub(crate) use digest::{Limits, Summary, summarize};
 pub use formats::Codec;
 pub(crate) use header::{Header, LEASE_AT, Token};
+pub(crate) use stamp::Stamp;
 pub use value::{Cacheable, Storable, ValueType};
 pub(crate) use value::{Nothing, Payload, Uncacheable, Unstorable, Value, downcast_value};
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::table::Entry;
 use super::{L1, Lifetime};
-use crate::codec::{Token, Value};
+use crate::codec::{Stamp, Token, Value};
 use crate::key::{MissedKey, Name};
 use crate::liveness::{CHECK_EVERY, Liveness};
 
@@ -20,8 +20,13 @@ pub(crate) struct Answer {
     pub is_null: bool,
     /// What it was built from; with the marker's token, if the value was checked against one.
     pub dependencies: Vec<(Name, Option<Token>)>,
-    /// Neither it nor anything that is built on it may be kept for longer.
+    pub stamp: Stamp,
+    /// Neither it nor anything that is built on it may be kept in L1 for longer.
     pub fresh_until: Instant,
+    /// The same for L2.
+    pub fresh_in_l2_until: Instant,
+    /// The TTL of the call that has loaded or read it.
+    pub max_age: std::time::Duration,
     /// `Some` for a fresh hit.
     pub origin: Option<Origin>,
 }

@@ -16,7 +16,7 @@ use super::hot::HotKeys;
 use super::log::Log;
 use super::table::Entry;
 use super::{Answer, Flight, Hasher, L1, Leader, Lifetime, SAMPLES};
-use crate::codec::Value;
+use crate::codec::{Stamp, Value};
 use crate::function::Instantiation;
 use crate::key::{EntryId, MissedKey, Name, Prefixes};
 use crate::liveness::Liveness;
@@ -157,7 +157,7 @@ impl Locked<'_> {
             let ttl = if self.registry.hot.is_hot(id) { lifetime.if_hot } else { lifetime.normal };
             let now = Instant::now();
             let ttl = ttl.min(answer.fresh_until - now);
-            entry.start(now, ttl);
+            entry.start(now, ttl, answer.fresh_in_l2_until);
             self.expect_expiry(now + ttl);
             self.insert(id, entry, value);
         }
@@ -172,6 +172,13 @@ impl Locked<'_> {
     /// Those of an entry that has just been invalidated or has expired, if it is not freed yet.
     pub fn former_dependencies(&self, id: EntryId) -> Vec<Name> {
         self.entry(id).map(|entry| entry.dependencies().to_vec()).unwrap_or_default()
+    }
+
+    /// For a value whose dependencies were proven only after it had entered L1.
+    pub fn restamp(&self, id: EntryId, old: Stamp, new: Stamp) {
+        if let Some(entry) = self.entry(id) {
+            entry.restamp(old, new);
+        }
     }
 
     fn insert(&mut self, id: EntryId, entry: Entry, value: Value) {

@@ -12,8 +12,8 @@ use seize::{Collector, Guard, LocalGuard};
 use tokio::time::Instant;
 
 use super::{Answer, Level};
-use crate::clock::{coarse_deadline, coarse_now, nanos, time_until};
-use crate::codec::{Cacheable, Nothing, Value, downcast_value};
+use crate::clock::{coarse_deadline, coarse_now, millis, nanos, time_until};
+use crate::codec::{Cacheable, Nothing, Stamp, Value, downcast_value};
 use crate::function::{Instantiation, Options};
 use crate::key::{EntryId, MissedKey, Name, Packed, PackedBytes};
 use crate::stats::Counters;
@@ -44,6 +44,11 @@ pub(super) struct Entry {
     expires: AtomicI64,
     ttl_secs: f32,
     pub weight: u32,
+    stamp: AtomicU64,
+    /// For how many milliseconds after `expires` the value is still fresh in L2.
+    longer_in_l2: u32,
+    /// The `l2_ttl` that this was reckoned with.
+    max_age_secs: f32,
     /// The name and then the dependencies, unless there is only a name, and it is in `bytes`.
     #[expect(clippy::box_collection, reason = "it keeps the usual entry small")]
     names: Option<Box<Vec<Name>>>,
@@ -72,13 +77,22 @@ impl Entry {
             expires: DEAD.into(),
             ttl_secs: 0.0,
             weight: weight.saturating_add(value_bytes).try_into().unwrap_or(u32::MAX),
+            stamp: answer.stamp.0.into(),
+            longer_in_l2: 0,
+            max_age_secs: answer.max_age.as_secs_f32(),
             names,
         }
     }
 
-    pub fn start(&mut self, now: Instant, ttl: Duration) {
+    pub fn start(&mut self, now: Instant, ttl: Duration, fresh_in_l2_until: Instant) {
+        self.longer_in_l2 = millis(fresh_in_l2_until - (now + ttl)).try_into().unwrap_or(u32::MAX);
         self.coarse_deadline = coarse_deadline(ttl).into();
         (self.expires, self.ttl_secs) = (nanos(now + ttl).into(), ttl.as_secs_f32());
+    }
+
+    /// Does nothing if another value has taken the place of the one that was stamped `old`.
+    pub fn restamp(&self, old: Stamp, new: Stamp) {
+        let _ = self.stamp.compare_exchange(old.0, new.0, Ordering::Relaxed, Ordering::Relaxed);
     }
 
     /// Makes it a miss. False if it was dead already.
@@ -192,6 +206,9 @@ impl<V: Cacheable> AnyTable for Table<V> {
             |entry, value| {
                 let now = Instant::now();
                 let left = entry.time_left(now);
+                let max_age = options.max_age(entry.is_null);
+                let excess = (entry.max_age_secs - max_age.as_secs_f32()).max(0.0);
+                let left_in_l2 = left + Duration::from_millis(entry.longer_in_l2.into());
                 Some(Answer {
                     value: value
                         .clone()
@@ -202,7 +219,11 @@ impl<V: Cacheable> AnyTable for Table<V> {
                         .iter()
                         .map(|name| (name.clone(), None))
                         .collect(),
+                    stamp: Stamp(entry.stamp.load(Ordering::Relaxed)),
                     fresh_until: now + left,
+                    fresh_in_l2_until: now
+                        + left_in_l2.saturating_sub(Duration::from_secs_f32(excess)),
+                    max_age,
                     origin: Some((
                         Level::L1,
                         Some(Duration::from_secs_f32(entry.ttl_secs).saturating_sub(left)),

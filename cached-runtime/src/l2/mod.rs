@@ -195,7 +195,7 @@ impl Reply {
         matches!(self, Self::Failed(_) | Self::Unanswered)
     }
 
-    /// The token of the marker that a `Get` or a `Mark` has found.
+    /// The token of the entry or marker that a `Get` or a `Mark` has found.
     pub fn token(&self) -> Option<Token> {
         let (Self::Found(marker) | Self::Marked(marker, _)) = self else { return None };
         Token::read(marker)

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::instance::{FunctionState, Instance};
-use crate::codec::{MAX_DEPENDENCIES, Token};
+use crate::codec::{MAX_DEPENDENCIES, Stamp, Token};
 use crate::function::other_spellings;
 use crate::key::{Key, MissedKey, Name};
 use crate::l1::SlowPathGuard;
@@ -44,25 +44,22 @@ pub(super) struct ObservedDependency {
     pub read_unguarded: bool,
 }
 
-/// A nested call's answer from this instance's memory. It may be waiting for a notice, so it is
-/// compared with L2 before anything that is built on it goes there.
+/// A nested call's answer from this instance's memory. A notice that drops it may be on its way, so
+/// its stamp is checked against L2 before anything that is built on it goes there.
 #[derive(Clone)]
 pub(super) struct LocalAnswer {
-    pub key: Arc<MissedKey>,
-    /// `None` if the value cannot be compared.
-    pub digest: Option<u64>,
-    pub is_null: bool,
-    /// The nested function's own TTL.
-    pub max_age: Duration,
+    pub name: Name,
+    pub stamp: Stamp,
+    pub dependencies: Vec<Name>,
     pub fresh_until: Instant,
+    pub fresh_in_l2_until: Instant,
 }
 
 /// What a loader has used.
 #[derive(Default)]
 pub(super) struct Observed {
     pub dependencies: BTreeMap<Name, ObservedDependency>,
-    /// By their key's checksum seed and their digest.
-    pub local_answers: BTreeMap<(u64, Option<u64>), LocalAnswer>,
+    pub local_answers: BTreeMap<Stamp, LocalAnswer>,
     /// Set if there were too many to list.
     pub is_incomplete: bool,
     /// When the first of the cached answers ends.
@@ -153,10 +150,7 @@ impl LoadContext {
         self.observe(|observed, limit| {
             names.clone().for_each(|name| _ = observed.dependency(name, limit));
             if let Some(answer) = answer.as_ref().filter(|_| !observed.is_incomplete) {
-                observed
-                    .local_answers
-                    .entry((answer.key.seed, answer.digest))
-                    .or_insert_with(|| answer.clone());
+                observed.local_answers.entry(answer.stamp).or_insert_with(|| answer.clone());
             }
         });
     }

@@ -48,7 +48,7 @@ pub use switches::{SwitchError, Switches};
 
 use crate::clock::millis;
 use crate::codec::{Body, Cacheable, Header, MAX_DEPENDENCIES, Nothing, Summary, Uncacheable};
-use crate::codec::{Payload, Token, Unstorable, Value, ValueType, marker_of};
+use crate::codec::{Payload, Stamp, Token, Unstorable, Value, ValueType, marker_of};
 use crate::function::{Expiry, FOREVER, Instantiation, Options};
 use crate::invalidation::Receipt;
 use crate::key::{MissedKey, Name};
@@ -71,8 +71,6 @@ const HOLDERS: usize = 2;
 const LOST_CLAIMS: usize = 4;
 /// How long a call waits for a load that may be waiting for it in turn.
 const CIRCULAR_WAIT: Duration = Duration::from_millis(500);
-/// How often a nested answer's entry is read while its own fill may be on its way.
-const COMPARISONS: usize = 3;
 /// A read that can also claim is a script, not a plain `MGET`. After this many reads in a row have
 /// found their key, a function reads without claiming, unless Redis is far away.
 const MOSTLY_FOUND: u8 = 8;
@@ -402,7 +400,10 @@ impl Miss {
                 value,
                 is_null: true,
                 dependencies: Vec::new(),
+                stamp: Stamp::unproven(),
                 fresh_until,
+                fresh_in_l2_until: fresh_until,
+                max_age: options.max_age(true),
                 origin: Some((Level::L1, None)),
             }
         })
@@ -595,10 +596,21 @@ impl Miss {
                 counters.l2_hits.add(1);
                 counters.null_hits.add(is_null.into());
             }
-            let dependencies =
-                dependencies.into_iter().map(|(name, token)| (name, Some(token))).collect();
-            let answer =
-                Answer { value, is_null, dependencies, fresh_until: read_at + fresh_for, origin };
+            let KeyState::Leading(key) = &self.keys[at].1 else { continue };
+            let Some(token) = key.remote.token() else { continue };
+            let answer = Answer {
+                value,
+                is_null,
+                stamp: Stamp::of(token, dependencies.iter().map(|(_, token)| *token)),
+                dependencies: dependencies
+                    .into_iter()
+                    .map(|(name, token)| (name, Some(token)))
+                    .collect(),
+                fresh_until: read_at + fresh_for,
+                fresh_in_l2_until: read_at + fresh_for,
+                max_age: self.request.options.max_age(is_null),
+                origin,
+            };
             self.take_answer(at, answer, Some(bytes));
         }
         Ok(wants_reload)
@@ -871,7 +883,8 @@ struct Fill {
     fresh_until: Instant,
     /// After this it may not even be served stale, whatever the reader's options.
     ends: Option<Instant>,
-    is_in_l1: bool,
+    /// The stamp of its copy in L1, if there is one.
+    in_l1: Option<Stamp>,
 }
 
 impl Permit {
@@ -1006,6 +1019,7 @@ impl Permit {
         let ends = [
             if let Expiry::After(life) = loaded.expiry { now.checked_add(life) } else { None },
             observed.ends,
+            observed.local_answers.values().map(|answer| answer.fresh_in_l2_until).min(),
             (has_too_many || summary.bytes == usize::MAX).then_some(now),
         ];
         let ends = ends.into_iter().flatten().min().map(|end| end.max(now));
@@ -1016,8 +1030,11 @@ impl Permit {
         let payload =
             (has_token && fresh_until > now).then(|| miss.encode(&loaded.value, summary)).flatten();
 
-        // A nested answer from memory shortens only the time in L1; `store` finds its time in L2.
-        // Enclosing loads on this cache have recorded that answer too, so they need no limit.
+        let is_checked = observed.local_answers.is_empty() && !has_too_many;
+        let stamp = remote.token().and_then(|token| miss.stamp_of(token, &dependencies));
+        let stamp = stamp.filter(|_| is_checked).unwrap_or_else(Stamp::unproven);
+        // A nested answer's time in L1 limits only this value's time in L1. Enclosing loads on this
+        // cache have recorded that answer too, so they need no such limit.
         let local_ends = observed.local_answers.values().map(|answer| answer.fresh_until);
         let (is_null, unproven) =
             (loaded.expiry == Expiry::Null, dependencies.iter().map(|name| (name.clone(), None)));
@@ -1025,7 +1042,10 @@ impl Permit {
             value: loaded.value,
             is_null,
             dependencies: unproven.chain(has_too_many.then(|| (ANY_NAME.into(), None))).collect(),
+            stamp,
             fresh_until: local_ends.fold(fresh_until, Instant::min),
+            fresh_in_l2_until: fresh_until,
+            max_age: miss.request.options.max_age(is_null),
             origin: None,
         };
         miss.limit_outer(if miss.is_outer_on_this_cache() {
@@ -1042,7 +1062,7 @@ impl Permit {
             is_null,
             fresh_until,
             ends,
-            is_in_l1,
+            in_l1: is_in_l1.then_some(stamp),
         })
     }
 }
@@ -1085,25 +1105,27 @@ impl Miss {
     ) {
         if !observed.dependencies.is_empty() && fills.iter().any(|fill| fill.payload.is_some()) {
             Box::pin(self.prove_markers(&observed, started)).await;
-            if !observed.local_answers.is_empty() {
-                let end = Box::pin(self.check_local_answers(&observed)).await.unwrap_or(loaded_at);
-                for fill in &mut fills {
-                    fill.fresh_until = fill.fresh_until.min(end);
-                    fill.ends = Some(fill.ends.map_or(end, |own| own.min(end)));
-                }
+            if !Box::pin(self.are_current(&observed)).await {
+                fills.iter_mut().for_each(|fill| fill.payload = None);
             }
         }
+        let is_stored = PerKey::from_iter(fills.iter().map(|fill| fill.payload.is_some()));
         let ops: Option<Ops> =
             fills.iter_mut().map(|fill| self.compare_and_set(fill, loaded_at)).collect();
         let replies = self.l2.run(ops.unwrap_or_default()).await.unwrap_or_default();
-        for (mut fill, reply) in fills.into_iter().zip(replies) {
+        for ((mut fill, reply), is_stored) in fills.into_iter().zip(replies).zip(is_stored) {
             if let Remote::Leased(lease) = &mut fill.remote {
                 lease.forget();
             }
             self.state.counters.refused_fills.add((reply != Reply::Done).into());
-            // The token is gone, so the value may be older than some delete.
-            if reply != Reply::Done && fill.is_in_l1 {
+            let Some(old) = fill.in_l1 else { continue };
+            let new =
+                fill.remote.token().and_then(|token| self.stamp_of(token, &fill.dependencies));
+            if reply != Reply::Done {
+                // The token is gone, so the value may be older than some delete.
                 self.instance.l1.lock().invalidate(&fill.key.name);
+            } else if let Some(new) = new.filter(|new| is_stored && *new != old) {
+                self.instance.l1.lock().restamp(fill.key.packed.id, old, new);
             }
         }
     }
@@ -1125,35 +1147,23 @@ impl Miss {
         self.markers.extend(proven.map(|(name, (token, _))| (name, token)));
     }
 
-    /// Compares each local answer with its entry in L2, and gives the time when the first of those
-    /// ends. The markers exist by now, and an invalidation deletes an entry before its marker. So
-    /// if the entry is still equal, any invalidation has yet to delete the marker, and will
-    /// outdate our entry when it does.
-    async fn check_local_answers(&mut self, observed: &Observed) -> Option<Instant> {
-        let (mut open, mut ends) = (Vec::from_iter(observed.local_answers.values()), Vec::new());
-        for _ in 0..COMPARISONS {
-            let reads = open.iter().map(|answer| Op::Get(answer.key.name.clone()));
-            let replies = self.l2.run(reads.collect()).await.ok()?;
-            let (now, read_at) = (self.l2.now().ok()?, Instant::now());
-            for (answer, reply) in std::mem::take(&mut open).into_iter().zip(replies) {
-                match self.time_left_if_same(answer, &reply, now) {
-                    Some(left) => ends.push(read_at + left),
-                    // The lease may be that of the load which gave this answer.
-                    None if Remote::from_reply(&reply).holder(now).is_some() => open.push(answer),
-                    None => return None,
-                }
-            }
-        }
-        ends.into_iter().min().filter(|_| open.is_empty())
+    /// Whether each local answer's key and dependencies still have the tokens that it was loaded
+    /// under. The markers exist by now, and an invalidation deletes an entry before its marker. So
+    /// any later invalidation has yet to delete a marker, and will outdate our entry when it does.
+    async fn are_current(&mut self, observed: &Observed) -> bool {
+        let answers = observed.local_answers.values();
+        let reads = answers.clone().map(|answer| Op::Get(answer.name.clone()));
+        let Ok(replies) = self.l2.run(reads.collect()).await else { return false };
+        answers.zip(replies).all(|(answer, reply)| {
+            let stamp = reply.token().and_then(|token| self.stamp_of(token, &answer.dependencies));
+            stamp == Some(answer.stamp)
+        })
     }
 
-    fn time_left_if_same(&self, answer: &LocalAnswer, reply: &Reply, now: u64) -> Option<Duration> {
-        let Reply::Found(entry) = reply else { return None };
-        let body = Body::read(entry, Some(answer.key.seed))?;
-        let is_same = Some(body.payload.digest) == answer.digest && body.is_null == answer.is_null;
-        let is_current = |(name, token): &(Name, Token)| self.markers.get(name) == Some(token);
-        (is_same && body.dependencies.iter().all(is_current))
-            .then(|| body.time_left(now, answer.max_age, Duration::ZERO))?
+    /// `None` if one of `dependencies` has no proven marker.
+    fn stamp_of(&self, token: Token, dependencies: &[Name]) -> Option<Stamp> {
+        let has_all = dependencies.iter().all(|name| self.markers.contains_key(name));
+        has_all.then(|| Stamp::of(token, dependencies.iter().map(|name| self.markers[name])))
     }
 
     /// Writes the entry if the key still has the token from before the load. With nothing to
@@ -1225,15 +1235,12 @@ impl Miss {
         let is_local = bytes.is_none() && self.outer_may_fill_l2();
         match self.enclosing().next() {
             Some(load) if is_local => {
-                let (Request { value_type, options, .. }, is_null) =
-                    (&self.request, answer.is_null);
-                let summary = value_type.examine(&*answer.value, self.instance.l1.max_entry);
                 let local = LocalAnswer {
-                    key: self.keys[at].0.clone(),
-                    digest: summary.ok().map(|summary| summary.digest),
-                    is_null,
-                    max_age: options.max_age(is_null),
+                    name: self.keys[at].0.name.clone(),
+                    stamp: answer.stamp,
+                    dependencies: answer.names().cloned().collect(),
                     fresh_until: answer.fresh_until,
+                    fresh_in_l2_until: answer.fresh_in_l2_until,
                 };
                 load.note(answer.names(), Some(local));
             }

@@ -110,7 +110,7 @@ impl Instance {
     fn start(&self, kind: Kind) -> JoinHandle<u64> {
         let (read, cache) = (self.rows.read(&self.cache, kind, 0), self.cache.clone());
         tokio::spawn(async move {
-            let version = timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0];
+            let version = timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0].0;
             // The next step of a test comes after the fill.
             timeout(PATIENCE, cache.running_instance().finish_fills())
                 .await
@@ -332,19 +332,39 @@ on_both_stores! {
         assert_eq!((outer.await.unwrap(), reader.read(Kind::Nested).await), (0, 1));
     }
 
-    async fn a_local_answer_is_compared_again_while_its_own_fill_is_on_its_way(store) {
+    async fn a_local_answer_counts_while_its_own_fill_is_on_its_way(store) {
         let [a, reader, _] = instances(store).await;
         let mut fill = a.traps.set(false, |step| runs(step, |op| matches!(op, Op::Replace { .. })));
         a.rows.read(&a.cache, Kind::Plain, 0).await.unwrap();
         fill.reached().await;
-        let mut comparison = a.traps.set(true, |step| runs(step, |op| matches!(op, Op::Get(key) if &**key == "row:0")));
-        let outer = a.start(Kind::Nested);
-        comparison.reached().await;
-        drop(fill);
-        reader.read(Kind::Plain).await;
-        drop(comparison);
-        outer.await.unwrap();
+        a.rows.read(&a.cache, Kind::Nested, 0).await.unwrap();
         assert_eq!((reader.read(Kind::Nested).await, reader.count(|f| f.loads)), (0, 0));
+    }
+
+    async fn a_local_answer_is_outdated_although_its_key_was_refilled_under_the_same_token(store) {
+        let [a, writer, reader] = instances(store).await;
+        a.read(Kind::Declared).await;
+        let _deaf = a.hold_notices();
+        writer.write().await;
+        writer.read(Kind::Declared).await;
+        assert_eq!((a.read(Kind::NestedDeclared).await, reader.read(Kind::NestedDeclared).await), (0, 1));
+    }
+
+    async fn a_local_answer_counts_once_its_own_local_answers_have_been_checked(store) {
+        let [a, reader, _] = instances(store).await;
+        for kind in [Kind::Plain, Kind::Nested, Kind::TwiceNested] {
+            a.read(kind).await;
+        }
+        assert_eq!((reader.read(Kind::TwiceNested).await, reader.count(|f| f.loads)), (0, 0));
+    }
+
+    async fn a_local_answer_that_was_built_on_an_outdated_one_never_counts(store) {
+        let [a, writer, reader] = instances(store).await;
+        a.read(Kind::Plain).await;
+        let _deaf = a.hold_notices();
+        writer.write().await;
+        a.read(Kind::Nested).await;
+        assert_eq!((a.read(Kind::TwiceNested).await, reader.read(Kind::TwiceNested).await), (0, 1));
     }
 
     async fn a_caller_does_not_wait_for_its_fill_but_a_shutdown_does(store) {

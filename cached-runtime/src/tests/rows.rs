@@ -5,13 +5,38 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::{Cache, depends_on, two_level_cached};
 
 pub const ROWS: usize = 3;
 
 /// The version of each row that an answer was built from.
-pub type Versions = BTreeMap<usize, u64>;
+pub type Versions = BTreeMap<usize, Version>;
+
+/// It is stored as one of the orders of six items, so two versions differ in nothing but order.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Vec<u8>", from = "Vec<u8>")]
+pub struct Version(pub u64);
+
+impl From<Version> for Vec<u8> {
+    fn from(Version(mut number): Version) -> Self {
+        let mut unused = Vec::from_iter(0..6);
+        let next = |choices| {
+            let item = unused.remove((number % choices) as usize);
+            number /= choices;
+            item
+        };
+        (1..=6).rev().map(next).collect()
+    }
+}
+
+impl From<Vec<u8>> for Version {
+    fn from(items: Vec<u8>) -> Self {
+        let digit = |at: usize| items[at..].iter().filter(|later| **later < items[at]).count();
+        Self((0..6).rev().fold(0, |number, at| number * (6 - at) + digit(at)) as u64)
+    }
+}
 
 /// Runs after a query has read its row. False fails the query.
 pub type Latency = Box<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
@@ -27,6 +52,8 @@ pub enum Kind {
     Declared,
     Learnt,
     Nested,
+    NestedDeclared,
+    TwiceNested,
     NestedLearnt,
     InMemory,
     Batch,
@@ -34,11 +61,13 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Plain,
         Self::Declared,
         Self::Learnt,
         Self::Nested,
+        Self::NestedDeclared,
+        Self::TwiceNested,
         Self::NestedLearnt,
         Self::InMemory,
         Self::Batch,
@@ -74,6 +103,8 @@ impl Rows {
                 Kind::Declared => rows.declared(row).await,
                 Kind::Learnt => rows.learnt(row).await,
                 Kind::Nested => rows.nested(row).await,
+                Kind::NestedDeclared => rows.nested_declared(row).await,
+                Kind::TwiceNested => rows.twice_nested(row).await,
                 Kind::NestedLearnt => rows.nested_learnt(row).await,
                 Kind::InMemory => rows.in_memory(row).await,
                 Kind::Batch => rows.batch(&[row, (row + 1) % ROWS]).await,
@@ -86,7 +117,7 @@ impl Rows {
         let versions = *self.versions.lock();
         (self.latency)()
             .await
-            .then(|| rows.iter().map(|row| (*row, versions[*row])).collect())
+            .then(|| rows.iter().map(|row| (*row, Version(versions[*row]))).collect())
             .ok_or(())
     }
 
@@ -110,6 +141,16 @@ impl Rows {
     #[two_level_cached(key = "nested:<row>", l1_ttl = "1m", l2_ttl = "1m", crate = crate)]
     async fn nested(&self, row: usize) -> Found {
         self.plain(row).await
+    }
+
+    #[two_level_cached(key = "nested-declared:<row>", l1_ttl = "1m", l2_ttl = "1m", crate = crate)]
+    async fn nested_declared(&self, row: usize) -> Found {
+        self.declared(row).await
+    }
+
+    #[two_level_cached(key = "twice-nested:<row>", l1_ttl = "1m", l2_ttl = "1m", crate = crate)]
+    async fn twice_nested(&self, row: usize) -> Found {
+        self.nested(row).await
     }
 
     /// Reads the row itself first, and learns its name only after an inner call has marked it.

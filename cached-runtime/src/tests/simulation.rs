@@ -15,7 +15,7 @@ use futures_util::future::{BoxFuture, OptionFuture, join_all};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::rows::{Kind, ROWS, Rows};
+use super::rows::{Kind, ROWS, Rows, Version};
 use super::tapped::{Step, Tap, Tapped};
 use crate::l2::{Backend, Op, PROBE};
 use crate::{Cache, MemoryStore, Mode};
@@ -158,8 +158,8 @@ impl World {
         let floor = self.history.lock().floors[instance];
         let found =
             self.rows.read(&self.instances[instance].0, kind, row).await.unwrap_or_default();
-        match found.iter().find(|(row, version)| **version < floor[**row]) {
-            Some((row, version)) => Err(format!(
+        match found.iter().find(|(row, version)| version.0 < floor[**row]) {
+            Some((row, Version(version))) => Err(format!(
                 "instance {instance}, {kind:?}: row {row} is at {version}, not {}",
                 floor[*row]
             )),
