@@ -20,6 +20,7 @@ use quote::{ToTokens, quote};
 use syn::{Ident, LitStr, Path};
 
 use crate::function::Function;
+use crate::inputs::type_names;
 use crate::options::{Computed, Expression, Lenient, List, Ttl};
 use crate::recipe::Role;
 use crate::scope::Scope;
@@ -213,12 +214,12 @@ impl Evict<'_> {
         let probe = quote!(#support::probe::Probe::<#output>::NEW);
         let probe = if matches!(output, syn::Type::Infer(_)) { probe } else { quote!((&&#probe)) };
         let body = function.body_future(&quote!(), &function.body);
-        let takes_connection = function.takes_connection(support, |_| true);
+        let inputs = type_names(&function.inputs(|_| true), support);
         let first = quote! {
             use #support::probe::traits::*;
             #(#registrations)*
             static __WRITER: #support::Writer = #support::Writer::new(#name);
-            let __takes_connection = __WRITER.with_connection(#takes_connection);
+            let __takes_connection = __WRITER.with_connection(#support::may_commit_later(&#inputs));
         };
         let keys = quote! {
             let mut __evict = #support::Evict::new(#cache, #again_after, __takes_connection);

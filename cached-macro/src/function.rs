@@ -192,21 +192,9 @@ impl Function {
             && (takes_a_borrow && borrows_nothing || self.arguments.iter().any(is_moved))
     }
 
-    /// An expression of type `bool`: whether `self`, or an argument that `counts`, is a
-    /// database connection or transaction.
-    pub fn takes_connection(
-        &self,
-        support: &TokenStream,
-        counts: impl Fn(&Ident) -> bool,
-    ) -> TokenStream {
-        let receiver = self.receiver().map(|receiver| receiver.self_token).into_iter();
-        let is_in_reach = |argument: &&Argument| argument.is_whole || self.wrapper.is_none();
-        let arguments = self.arguments.iter().filter(is_in_reach).filter(|a| counts(&a.name));
-        let (cfg, name): (Vec<_>, Vec<_>) = arguments.map(|a| (&a.cfg, &a.name)).unzip();
-        quote!(#support::has_connection(&[
-            #(::core::any::type_name_of_val(&#receiver),)*
-            #(#cfg ::core::any::type_name_of_val(&#name),)*
-        ]))
+    /// The arguments that have their names before the function's first statement.
+    pub fn arguments_at_entry(&self) -> impl Iterator<Item = &Argument> {
+        self.arguments.iter().filter(|argument| argument.is_whole || self.wrapper.is_none())
     }
 
     /// The function with a new body. `first` comes before all of the user's code, `keys` reads

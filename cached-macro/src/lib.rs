@@ -8,10 +8,12 @@
 mod cached;
 mod evict;
 mod function;
+mod inputs;
 mod key;
 mod options;
 mod recipe;
 mod scope;
+mod spawns;
 mod template;
 mod tokens;
 mod uses;

@@ -174,7 +174,7 @@ impl Scope<'_> {
         }
         let span = self.root(placeholder).span();
         let probe =
-            respanned(&quote!((&&&&&#support::probe::Probe::of(__value)).__part(__value)), span);
+            respanned(&quote!((&&&&&&#support::probe::Probe::of(__value)).__part(__value)), span);
         quote!({ let __value = #value; #probe })
     }
 

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use proc_macro2::{Group, Span, TokenStream, TokenTree};
 use quote::quote;
-use syn::Path;
+
 use syn::spanned::Spanned;
+use syn::{Ident, Path};
 
 use crate::options::Expression;
 
@@ -38,4 +39,23 @@ pub fn cache_tokens(cache: Option<&Expression>, support: &TokenStream) -> TokenS
         Some(cache) => quote::quote_spanned!(cache.span()=> #support::named(&#cache)),
         None => quote!(::core::option::Option::None),
     }
+}
+
+/// Replaces the variable `from`, and leaves a path such as `self::` alone.
+pub fn renamed(tokens: TokenStream, from: &str, to: &Ident) -> TokenStream {
+    let mut tokens = tokens.into_iter().peekable();
+    let next = || {
+        let token = tokens.next()?;
+        let starts_path = matches!(tokens.peek(), Some(TokenTree::Punct(p)) if p.as_char() == ':');
+        Some(match token {
+            TokenTree::Ident(ident) if ident == from && !starts_path => to.clone().into(),
+            TokenTree::Group(group) => {
+                let mut new = Group::new(group.delimiter(), renamed(group.stream(), from, to));
+                new.set_span(group.span());
+                new.into()
+            }
+            other => other,
+        })
+    };
+    std::iter::from_fn(next).collect()
 }

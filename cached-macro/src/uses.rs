@@ -12,6 +12,8 @@ use crate::function::{bound_names, mentions};
 /// One read of the argument, such as `query.page`. With no fields, it is a read of all of it.
 pub struct Use {
     pub fields: Vec<String>,
+    /// The same, but only as far as the code spells them as `argument.a.b`.
+    pub plain_fields: Vec<Member>,
     /// The method that is called on it, if that takes no arguments.
     pub getter: Option<String>,
     pub span: Span,
@@ -43,6 +45,13 @@ pub fn uses_in(code: &Expr, argument: &Ident) -> Vec<Use> {
     finder.found
 }
 
+fn is_plain(expr: &Expr) -> bool {
+    match expr {
+        Expr::Field(field) => is_plain(&field.base),
+        other => matches!(other, Expr::Path(_)),
+    }
+}
+
 struct Finder<'a> {
     argument: &'a Ident,
     /// Whether another variable has the argument's name at this point.
@@ -57,12 +66,16 @@ impl Finder<'_> {
             Expr::Path(path) if !self.is_shadowed && path.path.is_ident(self.argument) => {
                 Some(Use {
                     fields: Vec::new(),
+                    plain_fields: Vec::new(),
                     getter: None,
                     span: path.path.segments[0].ident.span(),
                 })
             }
             Expr::Field(field) => {
                 let mut found = self.as_use(&field.base)?;
+                if is_plain(&field.base) {
+                    found.plain_fields.push(field.member.clone());
+                }
                 found.fields.push(field_name(&field.member));
                 Some(found)
             }
@@ -87,7 +100,11 @@ impl Finder<'_> {
             Pat::Wild(_) => {}
             Pat::Struct(pattern) => pattern.fields.iter().for_each(|field| {
                 let fields = [source.fields.clone(), vec![field_name(&field.member)]].concat();
-                self.destructure(&field.pat, Use { fields, getter: None, span: source.span });
+                let plain_fields = source.plain_fields.clone();
+                self.destructure(
+                    &field.pat,
+                    Use { fields, plain_fields, getter: None, span: source.span },
+                );
             }),
             _ => self.found.push(source),
         }
@@ -108,7 +125,12 @@ impl Finder<'_> {
                     let pairs = tokens[at + 1..].chunks_exact(2);
                     let fields = pairs.take_while(|pair| is_dot(&pair[0]));
                     let fields = fields.map(|pair| pair[1].to_string()).collect();
-                    self.found.push(Use { fields, getter: None, span: token.span() });
+                    self.found.push(Use {
+                        fields,
+                        plain_fields: Vec::new(),
+                        getter: None,
+                        span: token.span(),
+                    });
                 }
                 _ => {}
             }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::cache::Cache;
-use crate::call::{Call, Load, Shape, hit};
+use crate::call::{Caching, Call, Load, Shape, hit};
 use crate::codec::{Cacheable, Codec, Limits, Storable, ValueType, summarize};
 use crate::function::{Definition, Expiry, Instantiation, Options, POLICIES};
 use crate::key::{BySerde, Key};
@@ -106,7 +106,7 @@ fn function<T: 'static>(name: &'static str, version: u32) -> &'static Instantiat
                 instantiations: OnceLock::new(),
             }))
         });
-    definition.function(type_name::<T>(), || false)
+    definition.function(type_name::<T>(), || [])
 }
 
 /// A generic function cannot ask the compiler what `T` is, but serde shows it.
@@ -159,8 +159,14 @@ impl Cache {
             Some(if policy.options.null_ttl.is_zero() { is_none } else { is_none_or_empty });
         let value_type =
             ValueType::of::<T>().with_codec::<T>(Codec::automatic::<T>()).with_debug::<T>();
-        let mut call =
-            Call::new(Some(self), policy.function, Some(&policy.options), value_type, true, "");
+        let mut call = Call::new(
+            Some(self),
+            policy.function,
+            Some(&policy.options),
+            value_type,
+            Caching::On,
+            "",
+        );
         call.add_rendered(key);
         Load::new(call, shape, (), async move { loader().await }).await
     }

@@ -36,6 +36,7 @@
 //! | `tls` | no | `rediss://` URLs, through rustls. |
 //! | `known-keys` | no | `Cache::known_keys`, a Bloom filter of the keys that exist. |
 //! | `metrics` | no | [`Cache::stats`] through the `metrics` facade. |
+//! | `sqlx` | no | Caches a reader whose sqlx 0.9 connection is in no transaction. `cached-sqlx` turns it on. |
 
 #![warn(missing_docs)]
 

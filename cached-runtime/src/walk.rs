@@ -55,7 +55,7 @@ pub(crate) trait Sink: Sized {
 
     /// Called before each value, so that a sink can limit depth and work. `leave` gets the result.
     #[inline(always)]
-    fn enter<T: ?Sized>(&mut self) -> Result<usize, Unwalkable> {
+    fn enter<T: ?Sized>(&mut self, _value: &T) -> Result<usize, Unwalkable> {
         Ok(0)
     }
 
@@ -95,7 +95,7 @@ pub(crate) type Walked = Result<(), Unwalkable>;
 
 #[inline]
 pub(crate) fn walk<T: Serialize + ?Sized>(value: &T, sink: &mut impl Sink) -> Walked {
-    let entered = sink.enter::<T>()?;
+    let entered = sink.enter(value)?;
     value.serialize(Walker(&mut *sink))?;
     sink.leave(entered, size_of_val(value));
     Ok(())

@@ -111,9 +111,10 @@ async fn a_successor_looks_for_records_before_its_first_read() {
     committed(&db).await;
     drop(proxy);
     sleep(secs(3)).await;
+    let record = redis.command(&["KEYS", "*}:*"]);
     let successor = on(&redis).await;
     assert_eq!(successor.scope(page(db.clone())).await, Ok(Some(11)));
-    eventually("the record is removed", async || redis.command(&["KEYS", "*}:*"]).is_empty()).await;
+    eventually("the record is removed", async || redis.command(&["EXISTS", &record]) == "0").await;
 }
 
 #[tokio::test]
@@ -128,8 +129,8 @@ async fn a_long_write_stays_recorded_and_is_not_taken_for_dead() {
 }
 
 #[tokio::test]
-async fn a_body_starts_only_once_it_is_recorded_and_a_shutdown_leaves_no_record() {
-    let Stage { proxy, writer, db, redis, .. } = stage().await;
+async fn a_body_starts_only_once_it_is_recorded() {
+    let Stage { proxy, writer, db, redis: _redis, .. } = stage().await;
     proxy.hold(Traffic::Replies);
     let write = spawn_on(&writer, commit_and_hang(db.clone(), 1));
     sleep(ms(200)).await;
@@ -137,9 +138,46 @@ async fn a_body_starts_only_once_it_is_recorded_and_a_shutdown_leaves_no_record(
     proxy.release(Traffic::Replies);
     committed(&db).await;
     write.abort();
-    write.await.unwrap_err();
+}
+
+#[tokio::test]
+async fn a_shutdown_leaves_a_record_only_of_a_write_that_may_still_commit() {
+    let Stage { writer, db, redis, proxy: _proxy, .. } = stage().await;
+    writer.scope(commit(1)).await;
     settle(&writer).await;
     assert_eq!(redis.command(&["KEYS", "*}:*"]), "");
+    let write = spawn_on(&writer, commit_and_hang(db.clone(), 1));
+    committed(&db).await;
+    write.abort();
+    write.await.unwrap_err();
+    settle(&writer).await;
+    assert_ne!(redis.command(&["KEYS", "*}:*"]), "");
+}
+
+#[tokio::test]
+async fn a_dead_writers_statement_commits_after_the_takeover() {
+    let Stage { proxy, writer, reader, db, redis: _redis } = stage().await;
+    let elsewhere = Db::default();
+    spawn_on(&writer, commit_and_hang(elsewhere.clone(), 1));
+    committed(&elsewhere).await;
+    drop(proxy);
+    eventually("it is taken over", async || reader.inspect("dead:page").await.l1.is_none()).await;
+    sleep(secs(2)).await;
+    assert_eq!(reader.scope(page(db.clone())).await, Ok(Some(10)));
+    db.set(1, 11);
+    assert_seen_in_time(&reader, &db).await;
+}
+
+#[tokio::test]
+async fn a_record_stays_until_its_successor_has_one_of_its_own() {
+    let Stage { proxy, writer, reader, db, redis } = stage().await;
+    spawn_on(&writer, commit_and_hang(db.clone(), 1));
+    committed(&db).await;
+    drop(proxy);
+    redis.command(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert_seen_in_time(&reader, &db).await;
+    sleep(secs(1)).await;
+    assert_ne!(redis.command(&["KEYS", "*}:*"]), "");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ use test_servers::{Proxy, Redis, Traffic};
 use tokio::time::sleep;
 
 use crate::outages::{breaker, delivered};
+use crate::snapshots::primary_and_replica;
 use crate::world::{Db, eventually, ms, on, patient, secs, settle, timed};
 
 fn names(stem: &str, count: usize) -> impl Iterator<Item = String> {
@@ -30,42 +31,40 @@ async fn no_batch_waits_for_the_one_before() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn an_overflow_widens_only_as_far_as_it_must() {
-    let (mut redis, db) = (Redis::start(), Db::with_rows(20));
+    let (redis, db) = (Redis::start(), Db::with_rows(20));
     let (cache, neighbour) =
         (on(&redis).await, patient(&redis.url()).namespace("rows").build().await.unwrap());
     tokio::join!(join_all([1, 2, 10].map(|id| db.read(&cache, id))), db.read(&neighbour, 1));
     tokio::join!(settle(&cache), settle(&neighbour));
     redis.command(&["EVAL", "redis.call('SET', 'other:7', redis.call('GET', 'row:1'))", "0"]);
-    redis.command(&["SAVE"]);
-    redis.kill();
+    redis.command(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
     breaker(&cache, Breaker::Open).await;
     cache.invalidate("row:1").await;
     assert_eq!(cache.invalidate_many(names("other", 120_000)).await, Invalidation::Queued);
     join_all(names("tenant", 3_000).map(|name| cache.invalidate_prefix(name + ":"))).await;
     assert!(cache.stats().queued_invalidations < 1_300);
-    redis.restart();
+    redis.command(&["CONFIG", "SET", "min-replicas-to-write", "0"]);
     delivered(&cache).await;
     assert_eq!(redis.keys(), ["row:10", "row:2", "rows:row:1"]);
 }
 
 #[tokio::test]
 async fn only_what_redis_has_lost_is_replayed() {
-    let (mut redis, db) = (Redis::start(), Db::with_rows(30));
-    let cache = on(&redis).await;
+    let ((mut primary, replica), db) = (primary_and_replica().await, Db::with_rows(30));
+    let proxy = Proxy::to(&primary);
+    let cache = patient(&proxy.url()).build().await.unwrap();
     cache.invalidate_prefix("row:").await;
     cache.invalidate("row:1").await;
     join_all([1, 2, 3].map(|id| db.read(&cache, id))).await;
     sleep(secs(1)).await;
-    redis.command(&["SAVE"]);
+    replica.command(&["REPLICAOF", "NO", "ONE"]);
     cache.invalidate("row:2").await;
     sleep(ms(300)).await;
-    for _ in 0..2 {
-        redis.kill();
-        breaker(&cache, Breaker::Open).await;
-        redis.restart();
-        delivered(&cache).await;
-        assert_eq!(redis.keys(), ["row:1", "row:3"]);
-    }
+    primary.kill();
+    breaker(&cache, Breaker::Open).await;
+    proxy.redirect(&replica);
+    delivered(&cache).await;
+    assert_eq!(replica.keys(), ["row:1", "row:3"]);
 }
 
 #[tokio::test]

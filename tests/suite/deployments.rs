@@ -44,7 +44,7 @@ pub async fn assert_works(builder: CacheBuilder) {
 async fn cluster() {
     let cluster = Cluster::start();
     assert_works(patient(&cluster.url())).await;
-    assert!(cluster.nodes.iter().all(|node| node.command(&["DBSIZE"]) != "0"));
+    assert!(cluster.nodes.iter().all(|node| !node.keys().is_empty()));
     assert_works(patient(&cluster.url()).namespace("{one-slot}")).await;
     assert_works(patient(&cluster.url()).namespace("tracked").client_tracking(true)).await;
 

@@ -160,3 +160,24 @@ async fn l1_stays_within_its_capacity_and_keeps_what_is_popular() {
     assert!(cache.stats().families[0].evictions > 19_000);
     assert!(cache.inspect("row:3").await.l1.is_some());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lowered_ttl_holds_while_another_instance_reloads_and_after_it_has_failed() {
+    #[two_level_cached(key = "ttl:lowered", l1_ttl = "off", l2_ttl = secs(ttl), skip(db, ttl))]
+    async fn rate(db: Db, ttl: u64) -> Row {
+        db.query(1).await
+    }
+    let (store, db) = (MemoryStore::new(), Db::with_rows(2));
+    let (a, b) = (exact(&store).await, exact(&store).await);
+    a.scope(rate(db.clone(), 50)).await.unwrap();
+    sleep(secs(33)).await;
+    db.set_down(true);
+    let gate = db.hold_next_query();
+    let first = tokio::spawn(a.scope(rate(db.clone(), 25)));
+    db.reached(2).await;
+    let second = tokio::spawn(b.scope(rate(db.clone(), 25)));
+    sleep(secs(1)).await;
+    drop(gate);
+    assert!(first.await.unwrap().is_err() && second.await.unwrap().is_err());
+    assert_eq!(b.scope(rate(db.clone(), 50)).await, Ok(Some(10)), "it is fresh for a longer TTL");
+}

@@ -152,7 +152,7 @@ async fn awkward_strings_make_usable_keys() {
     }
     assert_eq!(runs.get(), cases.len());
     assert_eq!(a.stats().families[0].l1_hits, cases.len() as u64);
-    let keys = redis.command(&["KEYS", "*"]);
+    let keys = redis.keys().join("\n");
     assert_eq!(keys.lines().count(), cases.len());
     assert!(keys.lines().all(|key| key.len() < 100 && !key.contains('{')), "{keys}");
 
@@ -193,7 +193,7 @@ async fn a_hashed_part_is_in_no_key() {
     let redis = Redis::start();
     on(&redis).await.scope(session("secret")).await;
     let token = hashed("secret");
-    assert_eq!(redis.command(&["KEYS", "*"]), key!("keys:session:<token>").as_str());
+    assert_eq!(redis.keys(), [key!("keys:session:<token>").as_str()]);
     assert_eq!(key!("s:<token>").as_str().len(), 2 + 64);
 }
 

@@ -289,3 +289,30 @@ async fn stale_windows_and_repeats_follow_their_expressions() {
     tokio::time::sleep(secs(6)).await;
     assert!(cache.inspect("row:1").await.l1.is_none());
 }
+
+#[tokio::test(start_paused = true)]
+async fn text_that_looks_like_a_mask_is_cached_or_at_least_limited() {
+    #[derive(Debug, serde::Serialize)]
+    struct Search {
+        text: String,
+        tags: Vec<String>,
+        radius: f64,
+    }
+    #[two_level_cached(
+        key = "limit:search:<search>",
+        l1_ttl = "5m",
+        l2_ttl = "30m",
+        max_loads = 2,
+        skip(db)
+    )]
+    async fn find(db: &Db, search: &Search) -> Row {
+        db.query(search.radius as u64).await
+    }
+    let cache = Cache::builder().build().await.unwrap();
+    for (text, tag, queries) in [("hotels ***", "", 1), ("hotels", "***", 10)] {
+        let db = Db::with_rows(2).slow(ms(10));
+        let search = Search { text: text.into(), tags: vec![tag.into()], radius: 1.0 };
+        cache.scope(join_all((0..10).map(|_| find(&db, &search)))).await;
+        assert_eq!((db.queries(), db.most_at_once()), (queries, queries.min(2)));
+    }
+}

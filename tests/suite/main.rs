@@ -5,6 +5,7 @@
 mod world;
 
 mod batches;
+mod connections;
 mod crowds;
 mod dead_writers;
 mod delivery;
@@ -24,6 +25,7 @@ mod runtimes;
 mod setup;
 mod shards;
 mod signatures;
+mod snapshots;
 mod stale;
 mod switches;
 mod tasks;

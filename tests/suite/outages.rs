@@ -130,9 +130,10 @@ async fn a_full_redis_is_read_even_after_many_absent_keys() {
 
 #[tokio::test]
 async fn keys_that_a_snapshot_brings_back_are_deleted_again() {
-    // Without INFO, every new connection counts as a new history.
-    for acl in ["user default on nopass ~* &* +@all", "user default on nopass ~* &* +@all -info"] {
-        let (mut redis, db) = (Redis::with(&[acl]), Db::with_rows(30));
+    // Without INFO nothing shows the restart, so every new connection has the journal replayed.
+    for (info, left) in [("+info", &[][..]), ("-info", &["row:3"])] {
+        let acl = format!("user default on nopass ~* &* +@all {info}");
+        let (mut redis, db) = (Redis::with(&[&acl]), Db::with_rows(30));
         let cache = on(&redis).await;
         join_all([1, 20, 3].map(|id| db.read(&cache, id))).await;
         settle(&cache).await;
@@ -146,7 +147,7 @@ async fn keys_that_a_snapshot_brings_back_are_deleted_again() {
         breaker(&cache, Breaker::Open).await;
         redis.restart();
         delivered(&cache).await;
-        assert_eq!(redis.keys(), ["row:3"]);
+        assert_eq!(redis.keys(), left);
     }
 }
 

@@ -193,7 +193,7 @@ async fn the_key_holds_what_the_caller_passed() {
     assert_cached((2, "a".into()), async |runs| consuming(runs, 1, "a".into()).await).await;
     let redis = Redis::start();
     on(&redis).await.scope(consuming(&Runs::default(), 1, "a".into())).await;
-    assert_eq!(redis.command(&["KEYS", "*"]), "sig:mut:1:a");
+    assert_eq!(redis.keys(), ["sig:mut:1:a"]);
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -415,7 +415,7 @@ async fn a_value_without_serde_stays_in_l1() {
     for _ in 0..2 {
         assert!(cache.scope(word_filter(&runs)).await.unwrap().is_match("aa"));
     }
-    assert_eq!((runs.get(), redis.command(&["DBSIZE"])), (1, "0".into()));
+    assert_eq!((runs.get(), redis.keys().len()), (1, 0));
 }
 
 #[two_level_cached(key = "sig:fibonacci:<n>", l1_ttl = "5s", l2_ttl = "1m")]

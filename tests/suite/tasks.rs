@@ -111,3 +111,24 @@ async fn with_no_cache_installed_a_plain_tasks_eviction_is_not_lost() {
     cache.scope(async { tokio::spawn(write).await.unwrap() }).await;
     assert_eq!(db.read(&cache, 1).await, Some(1));
 }
+
+#[tokio::test]
+async fn a_plain_spawn_in_a_loader_is_part_of_its_load() {
+    #[two_level_cached(key = "tasks:plain", l1_ttl = "1m", l2_ttl = "1m", skip(db))]
+    async fn sum(db: &Db) -> u64 {
+        let mut set = tokio::task::JoinSet::new();
+        set.spawn(db.clone().row(1));
+        let (second,) = tokio::join!(tokio::spawn(db.clone().row(2)));
+        let third = [db.clone().row(3)].map(tokio::spawn).into_iter().next().unwrap();
+        let zero = std::thread::scope(|threads| threads.spawn(|| 0).join().unwrap());
+        let rows = [set.join_all().await.remove(0), second.unwrap(), third.await.unwrap()];
+        zero + rows.into_iter().flatten().flatten().sum::<u64>()
+    }
+    let (cache, db) = (Cache::builder().build().await.unwrap(), Db::with_rows(4));
+    assert_eq!(cache.scope(sum(&db)).await, 60);
+    for (id, expected) in [(1, 50), (2, 30), (3, 0)] {
+        db.set(id, 0);
+        cache.invalidate(format!("row:{id}")).await;
+        assert_eq!(cache.scope(sum(&db)).await, expected);
+    }
+}

@@ -102,8 +102,7 @@ async fn without_a_scope_an_uncommitted_row_is_its_transactions_alone() {
             assert_eq!(everything(&b, &mut other).await, [10, 10, 30]);
             assert_eq!(a.scope(price(&pool, 1)).await.unwrap(), 10);
         }
-        a.scope(price(&mut *transaction, 2)).await.unwrap();
-        assert!(a.inspect("writers:price:2").await.l1.is_some(), "other rows are still cached");
+
         transaction.rollback().await.unwrap();
         assert_eq!(everything(&a, &mut other).await, [10, 10, 30]);
     }
@@ -140,4 +139,37 @@ async fn a_late_commit_is_hidden_for_no_longer_than_its_transaction_took() {
     let queries = db.queries();
     sleep(secs(200)).await;
     assert_eq!((db.read(&b, 0).await, db.queries()), (Some(1), queries), "the repeats end");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_that_is_cancelled_or_fails_may_commit_late() {
+    #[cache_evict(key = "row:<id>")]
+    async fn write(id: u64, takes: u64) -> Result<(), ()> {
+        sleep(secs(takes)).await;
+        Err(())
+    }
+    let ((a, b), db) = (World::Memory(Default::default()).pair().await, Db::default());
+    for (id, (takes, waits)) in (0..).zip([(0, 3), (0, 100), (9, 3), (9, 100), (9, 800)]) {
+        let _ = a.scope(tokio::time::timeout(secs(1), write(id, takes))).await;
+        sleep(secs(waits)).await;
+        assert_eq!(db.read(&b, id).await, None);
+        db.set(id, 1);
+        sleep(secs(waits)).await;
+        assert_eq!(db.read(&b, id).await, Some(1), "{takes}, {waits}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_that_is_cancelled_inside_a_scope_may_commit_late() {
+    #[cache_evict(key = "row:1", again_after = "off")]
+    async fn write() {
+        std::future::pending().await
+    }
+    let (cache, db) = (World::Memory(Default::default()).instance().await, Db::default());
+    cache.scope(write_scope(tokio::time::timeout(secs(1), write()))).await.unwrap_err();
+    sleep(secs(10)).await;
+    assert_eq!(db.read(&cache, 1).await, None);
+    db.set(1, 1);
+    sleep(secs(10)).await;
+    assert_eq!(db.read(&cache, 1).await, Some(1));
 }

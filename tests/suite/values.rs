@@ -209,7 +209,7 @@ macro_rules! releases {
                 }
                 assert_eq!(b.stats().families[0].mismatches, 2);
                 a.invalidate($key).await;
-                assert_eq!(redis.command(&["DBSIZE"]), "0");
+                assert_eq!(redis.keys().len(), 0);
             }
         }
     };

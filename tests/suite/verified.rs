@@ -185,12 +185,12 @@ on_both_stores! {
         assert_eq!(cache.scope(service.session(1)).await, None, "the caller gets the fresh value");
         eventually("all are reported", async || {
             cache.scope(service.read_all()).await;
-            cache.outdated_hits().len() >= 8
+            confirmed(&cache).len() >= 8
         })
         .await;
         cache.set_verify(0.0).unwrap();
         sleep(secs(2)).await;
-        let hits = BTreeMap::from_iter(cache.outdated_hits().into_iter().map(|hit| (hit.function, hit)));
+        let hits = BTreeMap::from_iter(confirmed(&cache).into_iter().map(|hit| (hit.function, hit)));
         assert_eq!(Vec::from_iter(hits.keys().copied()), GUILTY);
         assert_eq!((hits["user"].field.as_deref(), &*hits["prices"].key), (Some("limits[1].most"), "v:price:2"));
         assert_eq!((hits["grant"].level, hits["by_name"].level), (Level::L1, Level::L2));
@@ -210,6 +210,7 @@ on_both_stores! {
         assert_eq!(Vec::from_iter(named), GUILTY, "{message}");
         assert!(panic_of(cache.assert_invalidates(async || {}, async {})).await.contains("nothing to check"));
         assert_eq!(cache.scope(service.order(1)).await, Some(1), "it verifies no longer");
+        cache.assert_invalidates(&reads, service.rightly()).await;
     }
 
     async fn the_assertion_finds_a_read_that_now_fails(world) {
@@ -217,6 +218,10 @@ on_both_stores! {
         let asserting = cache.assert_invalidates(async || _ = db.clone().row(1).await, async { db.set_down(true) });
         assert!(panic_of(asserting).await.contains("`row`"));
     }
+}
+
+fn confirmed(cache: &Cache) -> Vec<cached_runtime::OutdatedHit> {
+    cache.outdated_hits().into_iter().filter(|hit| hit.is_confirmed).collect()
 }
 
 async fn panic_of(work: impl Future) -> String {
@@ -242,9 +247,14 @@ async fn the_share_is_kept_on_each_level_and_a_small_one_finds_a_mistake() {
         while db.read(&cache, 1).await == Some(10) {}
         cache.set_verify(0.0).unwrap();
         sleep(secs(3)).await;
-        assert_eq!((db.read(&cache, 1).await, cache.outdated_hits().len()), (Some(11), 0));
+        assert_eq!((cache.outdated_hits().len(), confirmed(&cache).len()), (1, 0));
+        assert_eq!(db.read(&cache, 1).await, Some(11));
         sleep(secs(1)).await;
-        assert_eq!(cache.outdated_hits().len(), 1, "its second load has agreed");
+        assert_eq!(
+            (cache.outdated_hits().len(), confirmed(&cache).len()),
+            (1, 1),
+            "its second load has agreed"
+        );
     }
 }
 
@@ -392,4 +402,35 @@ async fn the_assertion_waits_for_a_limit_and_leaves_out_a_share_of_zero() {
     let reads = async || _ = (paced(&db).await, sum(db.clone(), 1).await);
     let message = panic_of(cache.assert_invalidates(reads, async { db.set(1, 11) })).await;
     assert!(message.contains("`paced`") && message.lines().count() == 2, "{message}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hit_whose_row_has_gone_is_dropped_and_reported() {
+    #[two_level_cached(key = "v:token:<id>", l1_ttl = "5m", l2_ttl = "30m", skip(db))]
+    async fn owner(db: &Db, id: u64) -> sqlx::Result<u64> {
+        db.query(id).await.unwrap().ok_or(sqlx::Error::RowNotFound)
+    }
+    let (cache, db) = (Cache::builder().verify(1.0).build().await.unwrap(), Db::with_rows(2));
+    cache.scope(owner(&db, 1)).await.unwrap();
+    db.remove(1);
+    cache.scope(owner(&db, 1)).await.unwrap_err();
+    cache.set_verify(0.0).unwrap();
+    sleep(secs(3)).await;
+    for _ in 0..2 {
+        cache.scope(owner(&db, 1)).await.unwrap_err();
+    }
+    sleep(secs(1)).await;
+    assert_eq!(Vec::from_iter(confirmed(&cache).iter().map(|hit| hit.has_failed)), [true]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_of_the_database_drops_no_entries() {
+    let (cache, db) = (Cache::builder().verify(1.0).build().await.unwrap(), Db::with_rows(50));
+    join_all((0..50).map(|id| db.read(&cache, id))).await;
+    db.set_down(true);
+    join_all((0..50).map(|id| cache.scope(db.clone().row(id)))).await;
+    cache.set_verify(0.0).unwrap();
+    sleep(secs(3)).await;
+    join_all((0..50).map(|id| db.read(&cache, id))).await;
+    assert_eq!(cache.outdated_hits(), []);
 }

@@ -38,7 +38,7 @@ impl Cached<'_> {
         let keep_mut = is_mut.then(|| quote!(let _ = &mut #ids;));
         let outcome = quote!((&&#support::probe::Probe::<#output>::NEW).__outcome());
         let new = respanned(&quote!(#support::Batch::new(#outcome)), output.span());
-        let loader = self.function.body_future(&narrowed, &self.function.body);
+        let loader = self.function.body_future(&narrowed, &self.loader_body());
         let (matching, may_look_up) = (self.matching(ids), !self.function.renders_at_call());
         let keys = quote! {
             #keep_mut
@@ -53,7 +53,7 @@ impl Cached<'_> {
                 for __id in #ids.iter() {
                     let #ids = __id;
                     #parts
-                    if __batch.misses(__id, __cache, __function, __options, &__parts, __when && #may_look_up) {
+                    if __batch.misses(__id, __cache, __function, __options, &__parts, __caching.is_on() && #may_look_up) {
                         __call.get_or_insert_with(|| #begin).add_key(&__parts, #dependencies);
                     }
                 }

@@ -25,8 +25,10 @@ use syn::spanned::Spanned;
 use super::Cached;
 use super::options::{NotFound, enabled, may_be_on};
 use crate::function::{Argument, mentions};
+use crate::inputs::{are_open, type_names};
 use crate::options::Ttl;
 use crate::recipe::Role;
+use crate::spawns::with_inheriting_spawns;
 use crate::template::Placeholder;
 use crate::tokens::{cache_tokens, duration_tokens, respanned};
 
@@ -38,14 +40,16 @@ impl Cached<'_> {
             None => self.single_call(),
         };
         let (source_check, errors) = (self.source_check(), self.conditional_errors());
-        let takes_connection =
-            self.function.takes_connection(support, |name| !self.is_wholly_in_key(name));
+        let inputs = self.function.inputs(|name| !self.is_wholly_in_key(name));
+        let (type_names, are_open) = (type_names(&inputs, support), are_open(&inputs, support));
+        let if_unknown = !self.options.outside_transaction.is_present();
         let first = quote! {
             use #support::probe::traits::*;
             #definition
             #source_check
             #errors
-            let __function = __DEFINITION.function(::core::any::type_name_of_val(&|| ()), || #takes_connection);
+            let __function = __DEFINITION.function(::core::any::type_name_of_val(&|| ()), || #type_names);
+            let __in_transaction = __function.is_in_transaction(#if_unknown, || #are_open);
         };
         self.function.rebuild(first, keys, rest)
     }
@@ -129,7 +133,8 @@ impl Cached<'_> {
 
     /// Binds what is evaluated once, before `with` hides any argument.
     pub(super) fn settings(&self) -> TokenStream {
-        let cache = cache_tokens(self.options.cache.get(), self.scope.support);
+        let support = self.scope.support;
+        let cache = cache_tokens(self.options.cache.get(), support);
         let when = self.options.when.get().map_or(quote!(true), ToTokens::to_token_stream);
         let generics = &self.function.signature.generics;
         let is_generic = |argument: &&Argument| {
@@ -148,7 +153,7 @@ impl Cached<'_> {
         let options = self.computed_options();
         quote! {
             let __cache = #cache;
-            let __when: bool = #when;
+            let __caching = #support::Caching::new(#when, __in_transaction);
             let __generic_parts = #generic_parts;
             #options
         }
@@ -193,7 +198,7 @@ impl Cached<'_> {
         };
         quote! {{
             let __value = #shape.value();
-            #support::Call::new(__cache, __function, __options, #value_type, __when, __generic_parts)
+            #support::Call::new(__cache, __function, __options, #value_type, __caching, __generic_parts)
         }}
     }
 
@@ -256,7 +261,7 @@ impl Cached<'_> {
         }
         // An answer must not be older than the first poll, so keys made before it look nothing up.
         let lookup = (!self.function.renders_at_call()).then(|| quote! {
-            if __when {
+            if __caching.is_on() {
                 if let ::core::option::Option::Some(__found) = #hit(__cache, __function, __options, &__parts, #blamed_shape #make_missing) {
                     return __found;
                 }
@@ -275,6 +280,11 @@ impl Cached<'_> {
             };
         };
         (keys, self.finish())
+    }
+
+    /// The body, in which spawned tasks stay part of the load.
+    pub(super) fn loader_body(&self) -> TokenStream {
+        with_inheriting_spawns(self.function.body.clone(), self.scope.support)
     }
 
     fn finish(&self) -> TokenStream {
@@ -298,7 +308,7 @@ impl Cached<'_> {
                 __result
             };
         }
-        let load = load(self.function.body_future(&quote!(), &self.function.body));
+        let load = load(self.function.body_future(&quote!(), &self.loader_body()));
         match may_be_on(&self.options.stale_if_error) {
             Some(_) => quote!(#load.or_stale().await),
             None => quote!(#load.await),

@@ -34,6 +34,7 @@ pub struct Options {
     pub version: Lenient<u32>,
     pub codec: Lenient<LitStr>,
     pub shared: Flag,
+    pub outside_transaction: Flag,
     pub cache: Lenient<Expression>,
     #[darling(rename = "crate")]
     pub runtime: Lenient<Path>,

@@ -1,13 +1,13 @@
 //! The loader of a function with `stale_while_revalidate`.
 
-use proc_macro2::{Group, TokenStream, TokenTree};
+use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
 use syn::Ident;
 
 use super::Cached;
 use crate::function::{Argument, mentions, referent};
 use crate::template::Placeholder;
-use crate::tokens::{cache_tokens, respanned};
+use crate::tokens::{cache_tokens, renamed, respanned};
 
 impl Cached<'_> {
     /// An expression that sums up the entries of `with` in the key, and the `cache` option. They
@@ -32,7 +32,7 @@ impl Cached<'_> {
 
     /// A loader that can also run in the background: it owns a copy of all that is borrowed.
     pub(super) fn owned_loader(&self) -> (TokenStream, TokenStream) {
-        let (context, body) = (self.context(), &self.function.body);
+        let (context, body) = (self.context(), self.loader_body());
         let mut copies = context
             .iter()
             .map(|context| quote!(let __context = #context;))
@@ -72,28 +72,9 @@ impl Cached<'_> {
             };
             if let Some(ty) = ty.filter(|_| mentions(&body, &from)) {
                 own(&from, &to, ty, &quote!(), false);
-                body = rename_self(body, &to);
+                body = renamed(body, "self", &to);
             }
         }
         (copies, self.function.body_future(&borrows, &body))
     }
-}
-
-/// Replaces the value `self`, and leaves the path `self::` alone.
-fn rename_self(tokens: TokenStream, name: &Ident) -> TokenStream {
-    let mut tokens = tokens.into_iter().peekable();
-    let next = || {
-        let token = tokens.next()?;
-        let starts_path = matches!(tokens.peek(), Some(TokenTree::Punct(p)) if p.as_char() == ':');
-        Some(match token {
-            TokenTree::Ident(ident) if ident == "self" && !starts_path => name.clone().into(),
-            TokenTree::Group(group) => {
-                let mut renamed = Group::new(group.delimiter(), rename_self(group.stream(), name));
-                renamed.set_span(group.span());
-                renamed.into()
-            }
-            other => other,
-        })
-    };
-    std::iter::from_fn(next).collect()
 }

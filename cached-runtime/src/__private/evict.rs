@@ -11,24 +11,6 @@ use crate::function::FOREVER;
 use crate::invalidation::Targets;
 use crate::key::Key;
 
-/// Whether one of these types is a database connection or transaction. The runtime knows no
-/// database crate, so it goes by their names, and by `&mut` to a type that is not the standard
-/// library's. A wrong "yes" only costs some hits.
-pub fn has_connection(types: &[&str]) -> bool {
-    types.iter().any(|name| {
-        let mut paths = name.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
-        let is_pool = name.contains("Pool<") || name.ends_with("::DatabaseConnection");
-        let is_foreign = |referent: &str| {
-            !["alloc::", "core::", "std::"].iter().any(|std| referent.starts_with(std))
-                && referent.contains("::")
-        };
-        let is_named_so = |path: &str| {
-            ["Transaction", "Connection", "Txn", "Tx"].iter().any(|end| path.ends_with(end))
-        };
-        name.split("&mut ").skip(1).any(is_foreign) || (!is_pool && paths.any(is_named_so))
-    })
-}
-
 /// One function with `#[cache_evict]`.
 pub struct Writer {
     function: &'static str,
@@ -60,7 +42,7 @@ impl Writer {
 /// Once it runs, dropping it still invalidates, as after an error, a panic or a cancellation.
 pub struct Evict {
     named: Option<Cache>,
-    again_after: Option<Duration>,
+    again_after: Duration,
     with_connection: Option<&'static Writer>,
     targets: Targets,
     running: Option<(WriteScope, Vec<Cache>)>,
@@ -73,10 +55,9 @@ impl Evict {
         again_after: Duration,
         with_connection: Option<&'static Writer>,
     ) -> Self {
-        let again_after = Some(again_after.min(FOREVER)).filter(|after| !after.is_zero());
         Self {
             named: cache.cloned(),
-            again_after,
+            again_after: again_after.min(FOREVER),
             with_connection,
             targets: Targets::default(),
             running: None,
@@ -98,13 +79,16 @@ impl Evict {
         if !caches.is_empty() && Deferred::enclosing().is_none() {
             self.with_connection.inspect(|writer| writer.warn_of_missing_scope());
         }
-        let scope = WriteScope::open(self.with_connection.is_some());
+        let mut scope = WriteScope::open();
+        // Until `finish`. An error may be a timeout or a broken connection, with the statement still running.
+        scope.may_commit_later = true;
         let recorded = defer(&scope, &caches, std::mem::take(&mut self.targets), self.again_after);
         (recorded, &mut self.running.insert((scope, caches)).0)
     }
 
     pub async fn finish(self) {
-        if let Some((scope, caches)) = self.running {
+        if let Some((mut scope, caches)) = self.running {
+            scope.may_commit_later = self.with_connection.is_some();
             let recorded = defer(&scope, &caches, self.targets, self.again_after);
             // The keys from the result must be recorded before an enclosing transaction commits.
             tokio::join!(recorded, scope.close());
@@ -116,7 +100,7 @@ fn defer(
     scope: &WriteScope,
     caches: &[Cache],
     targets: Targets,
-    again_after: Option<Duration>,
+    again_after: Duration,
 ) -> BoxFuture<'static, ()> {
     let each = caches.iter().zip(std::iter::repeat_n(targets, caches.len()));
     Box::pin(

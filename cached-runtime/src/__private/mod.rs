@@ -7,15 +7,20 @@ pub mod probe;
 pub use inventory::submit;
 
 pub use crate::__if_json as if_json;
-pub use crate::call::{Batch, Call, Context, Fallible, Load, Missing, hit, hit_or};
-pub use crate::function::advice_on_writer;
+pub use crate::call::{Batch, Caching, Call, Context, Fallible, Load, Missing, hit, hit_or};
 pub use crate::function::{Definition, Evicts, Named, Options, Recipe, Registered, Template};
+pub use crate::function::{advice_on_writer, may_commit_later};
 pub use crate::key::{KeyBuilder, Part, TypeName};
-pub use evict::{Evict, Writer, has_connection};
+pub use evict::{Evict, Writer};
 pub use outbox::{hear_all_notices, invalidate_rendered, namespace_of};
 
 /// By default a write is invalidated again after this long, for a replica that lags.
 pub const AGAIN_AFTER: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// The name of the type that `place` refers to. It is never called.
+pub fn type_name_of<'a, T: ?Sized + 'a>(_place: impl FnOnce() -> &'a T) -> &'static str {
+    std::any::type_name::<T>()
+}
 
 pub fn require_single_source<T: crate::SingleSource + ?Sized>() {}
 

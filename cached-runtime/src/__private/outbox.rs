@@ -2,7 +2,7 @@
 
 use super::AGAIN_AFTER;
 use crate::cache::Cache;
-use crate::invalidation::Targets;
+use crate::invalidation::{Owed, Targets};
 use crate::key::Key;
 
 /// True once L2 has confirmed them.
@@ -12,7 +12,9 @@ pub async fn invalidate_rendered(cache: &Cache, keys: Vec<Key>, prefixes: Vec<Ke
     targets.dedup();
     let invalidator = &cache.running_instance().invalidator;
     let is_confirmed = invalidator.confirmed(invalidator.submit(&targets)).await;
-    invalidator.repeat(&targets, is_confirmed.then_some(AGAIN_AFTER), false);
+    if is_confirmed {
+        invalidator.repeat(&targets, Owed { again_after: AGAIN_AFTER, ..Owed::default() });
+    }
     is_confirmed
 }
 

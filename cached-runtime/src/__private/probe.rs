@@ -20,6 +20,7 @@ pub mod traits {
         Debugged as _, Hashable as _, Indistinct as _, Plain as _, Unserializable as _,
     };
     pub use super::{Ends as _, MayBeEmpty as _, MayCompare as _, MaySerialize as _, Returns as _};
+    pub use super::{MayBeOpen as _, Referred as _};
 }
 
 pub struct Probe<T: ?Sized>(PhantomData<fn(&T)>);
@@ -141,10 +142,19 @@ macro_rules! parts {
 }
 
 parts! {
-    Plain for &&&&Probe<T>, (Transparent) => BySerde;
-    Hashable for &&&Probe<T>, (Hash) => ByHash;
+    Plain for &&&&&Probe<T>, (Transparent) => BySerde;
+    Hashable for &&&&Probe<T>, (Hash) => ByHash;
     Debugged for &&Probe<T>, (Debug) => ByDebug;
 }
+
+/// Looks through a reference, since a mask is told from text by where the text lies.
+pub trait Referred<T: ?Sized> {
+    fn __part<'a>(&self, value: &&'a T) -> ByDebug<'a, T> {
+        ByDebug(*value)
+    }
+}
+
+impl<T: Serialize + Debug + ?Sized> Referred<T> for &&&Probe<&T> {}
 
 /// Defines the rows that only report a missing trait. Their part is valid, so that no second
 /// error follows.
@@ -267,3 +277,81 @@ impl<V, Collection> HasNothing<V> for (PhantomData<Yes>, Collection) {}
 impl<V> HasNothing<V> for (PhantomData<No>, PhantomData<Yes>) {}
 
 pub fn require_nothing<V>(_: Probe<V>, _: impl HasNothing<V>) {}
+
+/// Whether a value whose type is named as a connection is in a transaction, if it can tell.
+pub trait MayBeOpen<T: ?Sized> {
+    fn __is_open(&self, _: &T) -> Option<bool> {
+        None
+    }
+}
+
+#[cfg(feature = "sqlx")]
+mod sqlx_connections {
+    use sqlx_core::connection::Connection;
+    use sqlx_core::database::Database;
+    use sqlx_core::pool::PoolConnection;
+    use sqlx_core::transaction::Transaction;
+
+    use super::{MayBeOpen, Probe};
+
+    /// Defines, for a type and for `&mut` to it, how to ask it.
+    macro_rules! ask {
+        ($($receiver:ty, [$($bounds:tt)*] $type:ty;)*) => {$(
+            impl<$($bounds)*> MayBeOpen<$type> for $receiver {
+                fn __is_open(&self, connection: &$type) -> Option<bool> {
+                    Some(connection.is_in_transaction())
+                }
+            }
+        )*};
+    }
+
+    ask! {
+        &&&&Probe<PoolConnection<D>>, [D: Database] PoolConnection<D>;
+        &&&&Probe<&'a mut PoolConnection<D>>, ['a, D: Database] &'a mut PoolConnection<D>;
+        &&&&Probe<Transaction<'t, D>>, ['t, D: Database] Transaction<'t, D>;
+        &&&&Probe<&'a mut Transaction<'t, D>>, ['a, 't, D: Database] &'a mut Transaction<'t, D>;
+        &&&Probe<&'a mut C>, ['a, C: Connection] &'a mut C;
+        &&Probe<C>, [C: Connection] C;
+    }
+}
+
+/// What can be serialized is data, such as a payment that is called `Transaction`.
+impl<T: Serialize + ?Sized> MayBeOpen<T> for &Probe<T> {
+    fn __is_open(&self, _: &T) -> Option<bool> {
+        Some(false)
+    }
+}
+
+impl<T: ?Sized> MayBeOpen<T> for Probe<T> {}
+
+/// Chooses what to do with the first argument of a function called `spawn`, in a loader.
+pub trait MayInherit {
+    type Choice;
+    fn __inherits(&self) -> Self::Choice;
+}
+
+impl<F: Future> MayInherit for &Probe<F> {
+    type Choice = Yes;
+    fn __inherits(&self) -> Yes {
+        Yes
+    }
+}
+
+impl<T> MayInherit for Probe<T> {
+    type Choice = No;
+    fn __inherits(&self) -> No {
+        No
+    }
+}
+
+impl Yes {
+    pub fn inherit<F: Future>(self, future: F) -> impl Future<Output = F::Output> {
+        crate::inherit(future)
+    }
+}
+
+impl No {
+    pub fn inherit<T>(self, argument: T) -> T {
+        argument
+    }
+}

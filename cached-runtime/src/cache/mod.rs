@@ -13,6 +13,7 @@ mod write_scope;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -121,7 +122,7 @@ impl Cache {
 
     async fn invalidate_targets(&self, targets: Targets) -> Invalidation {
         if let Some(scope) = Deferred::enclosing() {
-            scope.defer(self, targets, None).await;
+            scope.defer(self, targets, Duration::ZERO).await;
             return Invalidation::Deferred;
         }
         let invalidator = &self.running_instance().invalidator;

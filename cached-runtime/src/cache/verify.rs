@@ -32,7 +32,7 @@ impl Cache {
         self.instance().change_settings(|settings| settings.verify = share)
     }
 
-    /// The last hundred that this instance has found, latest first.
+    /// The last hundred that this instance has confirmed, and then those that it has not.
     pub fn outdated_hits(&self) -> Vec<OutdatedHit> {
         self.instance().verifier.reports()
     }
@@ -56,7 +56,7 @@ impl Cache {
     }
 
     /// For tests. Warms the cache with `reads`, runs `write`, and compares each read with its
-    /// loader. Both run in this cache's [`scope`](Self::scope), and `reads` runs four times.
+    /// loader. Both run in this cache's [`scope`](Self::scope), and `reads` runs five times.
     /// Nothing else should use the cache meanwhile.
     ///
     /// # Panics
@@ -79,11 +79,17 @@ impl Cache {
             verified() > before,
             "no read was answered from the cache, so there is nothing to check"
         );
+        // What was outdated before the write is not its fault.
+        self.invalidate_many(assertion.set(false).into_iter().map(|hit| hit.key)).await;
+        read().await;
+        assertion.set(true);
         let output = self.scope(write).await;
         assertion.set(true);
         read().await;
         read().await;
-        let mut outdated = Vec::from_iter(assertion.set(false).iter().map(ToString::to_string));
+        let mut outdated = assertion.set(false);
+        outdated.retain(|hit| hit.is_confirmed);
+        let mut outdated = Vec::from_iter(outdated.iter().map(ToString::to_string));
         outdated.sort();
         assert!(outdated.is_empty(), "the write invalidates too little:\n{}", outdated.join("\n"));
         output

@@ -10,11 +10,8 @@ use futures_util::future::{OptionFuture, join_all};
 use parking_lot::Mutex;
 
 use super::Cache;
-use crate::invalidation::{MAX_KEYS, OpenWrite, Receipt, Targets};
+use crate::invalidation::{MAX_KEYS, OpenWrite, Owed, Receipt, Targets};
 use crate::l1::SlowPathGuard;
-
-/// A dropped scope may have left a commit on its way, so all its invalidations are made again.
-const AGAIN_IF_DROPPED: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
     static DEFERRED: Deferred;
@@ -25,7 +22,7 @@ tokio::task_local! {
 /// Inside, cached functions go straight to their loaders, so they see the transaction's own
 /// rows and cache none. Invalidations wait until the outermost scope ends or is dropped.
 pub async fn write_scope<F: Future>(future: F) -> F::Output {
-    let mut scope = WriteScope::open(false);
+    let mut scope = WriteScope::open();
     let output = scope.run(future).await;
     scope.close().await;
     output
@@ -34,7 +31,7 @@ pub async fn write_scope<F: Future>(future: F) -> F::Output {
 struct Held {
     cache: Cache,
     targets: Targets,
-    again_after: Option<Duration>,
+    owed: Owed,
     writes: Vec<OpenWrite>,
 }
 
@@ -49,14 +46,15 @@ impl Held {
                 self.targets = std::mem::take(&mut self.targets).widened();
             }
             let invalidator = &self.cache.instance().invalidator;
-            self.writes = Vec::from_iter(invalidator.open_write(&self.targets, self.again_after));
+            self.writes =
+                Vec::from_iter(invalidator.open_write(&self.targets, self.owed.again_after));
         }
     }
 
     /// Gives what is worth waiting for.
-    fn submit(self, commits_later: bool) -> Option<(Cache, Receipt)> {
+    fn submit(self) -> Option<(Cache, Receipt)> {
         let invalidator = &self.cache.running_instance().invalidator;
-        invalidator.repeat(&self.targets, self.again_after, commits_later);
+        invalidator.repeat(&self.targets, self.owed);
         let receipt = invalidator.submit(&self.targets);
         (!self.writes.iter().any(OpenWrite::went_unanswered)).then_some((self.cache, receipt))
     }
@@ -92,18 +90,18 @@ impl Deferred {
         &self,
         cache: &Cache,
         targets: Targets,
-        again_after: Option<Duration>,
+        again_after: Duration,
     ) -> impl Future<Output = ()> + use<> {
         let write = cache.running_instance().invalidator.open_write(&targets, again_after);
         let recorded = OptionFuture::from(write.as_ref().map(OpenWrite::recorded));
         let held = Held {
             cache: cache.clone(),
             targets,
-            again_after,
+            owed: Owed { again_after, ..Owed::default() },
             writes: write.into_iter().collect(),
         };
         // The scope may just have ended, in another task.
-        self.hold(held).map(|held| held.submit(false));
+        self.hold(held).map(|held| held.submit());
         recorded.map(drop)
     }
 
@@ -115,9 +113,8 @@ impl Deferred {
             return outer.hold(new);
         };
         // Merged, so that many prefixes cost one look through L1.
-        let is_alike = |held: &&mut Held| {
-            Arc::ptr_eq(&held.cache.0, &new.cache.0) && held.again_after == new.again_after
-        };
+        let is_alike =
+            |held: &&mut Held| Arc::ptr_eq(&held.cache.0, &new.cache.0) && held.owed == new.owed;
         match all.iter_mut().find(is_alike) {
             Some(held) => held.add(new),
             None => all.push(new),
@@ -128,15 +125,15 @@ impl Deferred {
 
 pub(crate) struct WriteScope {
     pub deferred: Deferred,
-    /// Whether its caller may commit at any time after it has ended.
-    commits_later: bool,
+    /// Whether the database may commit after the scope has ended, although that has run to its end.
+    pub may_commit_later: bool,
     has_run: bool,
 }
 
 impl WriteScope {
-    pub fn open(commits_later: bool) -> Self {
+    pub fn open() -> Self {
         let shared = Shared { held: Mutex::new(Some(Vec::new())), outer: Deferred::enclosing() };
-        Self { deferred: Deferred(shared.into()), commits_later, has_run: false }
+        Self { deferred: Deferred(shared.into()), may_commit_later: false, has_run: false }
     }
 
     pub async fn run<F: Future>(&mut self, future: F) -> F::Output {
@@ -156,9 +153,15 @@ impl WriteScope {
 
     fn submit(&self) -> Vec<(Cache, Receipt)> {
         let held = self.deferred.0.held.lock().take().unwrap_or_default();
-        let submit = |held: Held| {
-            let again_after = held.again_after.or((!self.has_run).then_some(AGAIN_IF_DROPPED));
-            self.deferred.hold(Held { again_after, ..held })?.submit(self.commits_later)
+        let submit = |mut held: Held| {
+            if !self.has_run {
+                held.owed.may_commit_for = Owed::ABANDONED_STATEMENT;
+            }
+            let mut held = self.deferred.hold(held)?;
+            if self.may_commit_later && !held.owed.again_after.is_zero() {
+                held.owed.may_commit_for = held.owed.may_commit_for.max(Owed::OPEN_TRANSACTION);
+            }
+            held.submit()
         };
         held.into_iter().filter_map(submit).collect()
     }

@@ -7,8 +7,6 @@ mod shape;
 use std::cell::Cell;
 use std::sync::{Arc, Once};
 
-use tokio::time::Instant;
-
 pub use batch::Batch;
 pub use load::{Load, Missing};
 pub use shape::{Fallible, Outcome, Shape, Sheddable};
@@ -70,13 +68,38 @@ fn look_up<V: Cacheable>(
     )
 }
 
+/// Whether a call may use the cache.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caching {
+    On,
+    /// Its `when` option is false.
+    Off,
+    /// It may see rows that are uncommitted, or those of an old snapshot.
+    InTransaction,
+}
+
+impl Caching {
+    #[inline(always)]
+    pub fn new(when: bool, is_in_transaction: bool) -> Self {
+        match (when, is_in_transaction) {
+            (false, _) => Self::Off,
+            (true, true) => Self::InTransaction,
+            (true, false) => Self::On,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_on(self) -> bool {
+        self == Self::On
+    }
+}
+
 /// A call that has missed L1. It borrows nothing, and looks at no context until it begins.
 pub struct Call {
     cache: Option<Cache>,
     request: Request,
     function_hash: u64,
-    /// `None` if a part has failed to serialize.
-    keys: Option<PerKey<Arc<MissedKey>>>,
+    keys: PerKey<Arc<MissedKey>>,
 }
 
 impl Call {
@@ -86,15 +109,19 @@ impl Call {
         function: &'static Instantiation,
         options: Option<&Options>,
         value_type: ValueType,
-        when: bool,
+        caching: Caching,
         generic_parts: &str,
     ) -> Box<Self> {
         let options = options.map_or(function.definition.options, |computed| computed.bounded());
-        let purpose = if when { Purpose::Answer } else { Purpose::Bypass };
+        let purpose = match caching {
+            Caching::On => Purpose::Answer,
+            Caching::Off => Purpose::Bypass,
+            Caching::InTransaction => Purpose::InTransaction,
+        };
         let request =
             Request { function, options, value_type, is_nullable: false, purpose, is_drawn: None };
-        let (function_hash, keys) = (function.hash_with(generic_parts), Some(PerKey::new()));
-        Box::new(Self { cache: cache.cloned(), request, function_hash, keys })
+        let function_hash = function.hash_with(generic_parts);
+        Box::new(Self { cache: cache.cloned(), request, function_hash, keys: PerKey::new() })
     }
 
     pub fn with_key(mut self: Box<Self>, parts: &impl Parts, depends_on: &[Key]) -> Box<Self> {
@@ -105,7 +132,7 @@ impl Call {
     pub fn add_key<P: Parts>(&mut self, parts: &P, depends_on: &[Key]) {
         let function = self.request.function;
         let key = function.pack(parts).zip(KeyBuilder::fill(&function.texts, parts));
-        let Some((packed, (key, kinds))) = key else { return self.keys = None };
+        let Some((packed, (key, kinds))) = key else { return self.add_unusable_key() };
         let fingerprint = if P::ARE_TRANSPARENT { 0 } else { packed.fingerprint() };
         self.push(
             key,
@@ -113,6 +140,23 @@ impl Call {
             kinds ^ fingerprint,
             depends_on.iter().map(|key| key.0.clone()).collect(),
         );
+    }
+
+    /// A call whose key cannot be made is not cached, but its function's load limits still hold.
+    #[cold]
+    fn add_unusable_key(&mut self) {
+        static WARNING: Once = Once::new();
+        let template = self.request.function.definition.template;
+        WARNING.call_once(|| {
+            tracing::warn!(
+                template,
+                "a key part failed to serialize, or has a masked `Debug` and no `Hash`, so the call is not cached"
+            )
+        });
+        if self.request.purpose == Purpose::Answer {
+            self.request.purpose = Purpose::LimitOnly;
+        }
+        self.push(template.into(), Packed::default(), 0, Vec::new());
     }
 
     /// A writer may render the same key from a template, and so spell it otherwise.
@@ -127,26 +171,12 @@ impl Call {
         self.request.is_drawn =
             self.request.is_drawn.max(Share::take_last_draw(self.request.function.id));
         let seed = checksum_seed(self.function_hash, &name, kinds);
-        if let Some(keys) = &mut self.keys {
-            keys.push(MissedKey { name, packed, seed, declared }.into());
-        }
+        self.keys.push(MissedKey { name, packed, seed, declared }.into());
     }
 
     /// With `None`, the loader just runs.
     fn begin<R, V: Cacheable>(self, shape: &Shape<R, V>, is_nullable: bool) -> Option<Box<Miss>> {
-        static WARNING: Once = Once::new();
         let Self { cache, mut request, keys, .. } = self;
-        let Some(keys) = keys else {
-            let template = request.function.definition.template;
-            WARNING.call_once(|| {
-                tracing::warn!(
-                    template,
-                    "a key part failed to serialize, or has a masked `Debug` and no `Hash`, so the call is not cached"
-                )
-            });
-            LoadContext::current()?.end_by(Instant::now());
-            return None;
-        };
         if request.purpose == Purpose::Bypass || Deferred::enclosing().is_some() {
             request.purpose = LoadContext::current().map(|_| Purpose::Bypass)?;
         }

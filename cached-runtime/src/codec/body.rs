@@ -15,7 +15,7 @@ const FORMAT_VERSION: u8 = 1;
 pub(crate) const MAX_DEPENDENCIES: usize = 10_000;
 
 /// By how many milliseconds two instances may disagree about the store's clock.
-const CLOCK_ERROR: u64 = 100;
+pub(crate) const CLOCK_ERROR: u64 = 100;
 
 const IS_NULL: u8 = 1;
 const IS_COMPRESSED: u8 = 2;
@@ -28,7 +28,7 @@ pub(crate) type Dependency = (Name, Token);
 pub(crate) struct Body {
     /// In milliseconds on the store's clock.
     pub fresh_until: u64,
-    /// For how many milliseconds the writer made it fresh. Unknown once a claim has overwritten it.
+    /// For how many milliseconds the writer made it fresh. Release 0.1.0 did not say.
     pub lifetime: Option<u32>,
     /// For how many milliseconds it may be served stale, whatever the reader's options.
     pub stale_limit: Option<u64>,

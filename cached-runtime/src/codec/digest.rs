@@ -124,7 +124,7 @@ impl Sink for Summarizer<'_> {
     type Frame = OpenGroup;
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn enter<T: ?Sized>(&mut self) -> Result<usize, Unwalkable> {
+    fn enter<T: ?Sized>(&mut self, _: &T) -> Result<usize, Unwalkable> {
         self.depth += 1;
         self.summary.work += 1;
         if self.depth > self.limits.depth {

@@ -14,6 +14,14 @@ pub(super) const LEN: usize = 32;
 /// Where the holder and the lease's deadline start.
 pub(crate) const LEASE_AT: usize = 20;
 
+/// The deadline of a lease that has ended with no new value. It differs from a fill's, or a claim
+/// that expects it would also succeed on the entry that someone else has filled since.
+pub(crate) const RELEASED: u64 = 1;
+
+/// On an entry with a value, only these bits of `holder` tell one holder from the next. The others
+/// keep the entry's lifetime, which a reader with a shorter TTL needs during a reload too.
+const HOLDER_BITS: u32 = 0xf;
+
 /// Names one life of a key, from the claim that made it until it is deleted or expires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Token(pub u128);
@@ -59,14 +67,22 @@ impl Header {
         Self { holder: lifetime.unwrap_or(0), ..Self::unleased(token) }
     }
 
+    /// Once the entry has been claimed, it is rounded up to 16 ms.
     pub fn lifetime(&self) -> Option<u32> {
-        Some(self.holder).filter(|lifetime| self.leased_until == 0 && *lifetime > 0)
+        match self.leased_until {
+            0 => (self.holder > 0).then_some(self.holder),
+            _ => (self.holder > HOLDER_BITS).then_some(self.holder | HOLDER_BITS),
+        }
     }
 
-    /// For a lease that ends with no new value. It differs from a fill's header, or a claim that
-    /// expects it would also succeed on the entry that someone else has filled since.
+    /// The header for the next holder of an entry that has a value.
+    pub fn passed_on(self, leased_until: u64) -> Self {
+        Self { holder: self.holder ^ fastrand::u32(1..=HOLDER_BITS), leased_until, ..self }
+    }
+
+    /// For a key that is left with no value.
     pub fn released(token: Token) -> Self {
-        Self { token, holder: 0, leased_until: 1 }
+        Self { token, holder: 0, leased_until: RELEASED }
     }
 
     pub fn read(bytes: &[u8]) -> Option<Self> {

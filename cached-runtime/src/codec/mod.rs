@@ -10,10 +10,10 @@ mod outline;
 mod stamp;
 mod value;
 
-pub(crate) use body::{Body, MAX_DEPENDENCIES, checksum_seed};
+pub(crate) use body::{Body, CLOCK_ERROR, MAX_DEPENDENCIES, checksum_seed};
 pub(crate) use digest::{Limits, Summary, summarize};
 pub use formats::Codec;
-pub(crate) use header::{Header, LEASE_AT, Token};
+pub(crate) use header::{Header, LEASE_AT, RELEASED, Token};
 pub(crate) use stamp::Stamp;
 pub use value::{Cacheable, Storable, ValueType};
 pub(crate) use value::{Nothing, Payload, Uncacheable, Unstorable, Value, downcast_value};

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use foldhash::quality::RandomState;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::connections::is_connection;
 use super::{Definition, PLACEHOLDER};
 use crate::key::{EntryId, Packed, Parts, entry_id};
 
@@ -23,23 +24,24 @@ pub struct Instantiation {
     /// The text before, between and after the placeholders.
     pub(crate) texts: Vec<&'static str>,
     pub(crate) definition: &'static Definition,
-    /// Whether the loader is given a connection, and so may be inside a transaction.
-    pub(crate) takes_connection: bool,
+    /// The places of those of the loader's inputs whose types are named as connections are.
+    connections: Vec<usize>,
     next: OnceLock<Box<Instantiation>>,
 }
 
 impl Definition {
+    /// `inputs` gives the type names of what the loader is given besides its key.
     #[inline]
-    pub fn function(
+    pub fn function<const N: usize>(
         &'static self,
         name: &'static str,
-        takes_connection: impl FnOnce() -> bool,
+        inputs: impl FnOnce() -> [&'static str; N],
     ) -> &'static Instantiation {
         match self.instantiations.get() {
             Some(first) if std::ptr::eq(first.name, name) => first,
             _ => self
                 .known_instantiation(name)
-                .unwrap_or_else(|| self.add_instantiation(name, takes_connection())),
+                .unwrap_or_else(|| self.add_instantiation(name, &inputs())),
         }
     }
 
@@ -56,11 +58,12 @@ impl Definition {
     fn add_instantiation(
         &'static self,
         name: &'static str,
-        takes_connection: bool,
+        inputs: &[&str],
     ) -> &'static Instantiation {
         let new = || {
             let twin = self.instantiations().find(|function| function.name == name);
-            Instantiation { takes_connection, ..Instantiation::new(self, name, twin) }
+            let connections = (0..inputs.len()).filter(|at| is_connection(inputs[*at])).collect();
+            Instantiation { connections, ..Instantiation::new(self, name, twin) }
         };
         let mut function = self.instantiations.get_or_init(new);
         while !std::ptr::eq(function.name, name) {
@@ -83,9 +86,23 @@ impl Instantiation {
             hash: xxh3_64_with_seed(owner.as_bytes(), template),
             texts: definition.pattern.split(PLACEHOLDER).collect(),
             definition,
-            takes_connection: false,
+            connections: Vec::new(),
             next: OnceLock::new(),
         }
+    }
+
+    /// `are_open` says for each input whether it is in a transaction, if its type can tell.
+    #[inline(always)]
+    pub fn is_in_transaction<const N: usize>(
+        &self,
+        if_unknown: bool,
+        are_open: impl FnOnce() -> [Option<bool>; N],
+    ) -> bool {
+        if N == 0 || self.connections.is_empty() {
+            return false;
+        }
+        let are_open = are_open();
+        self.connections.iter().any(|at| are_open[*at].unwrap_or(if_unknown))
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! What the attribute knows about a function at compile time.
 
 mod catalog;
+mod connections;
 mod instantiation;
 mod writers;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 pub(crate) use catalog::pattern_of;
 pub use catalog::{CatalogEntry, Named, Registered, catalog};
 pub(crate) use catalog::{POLICIES, find_clash, other_spellings, template_has_l2};
+pub use connections::may_commit_later;
 pub use instantiation::Instantiation;
 pub use writers::{Evicts, Recipe, Template, advice_on_writer};
 pub(crate) use writers::{find_mismatched_writers, warn_of_unmatched_writers};

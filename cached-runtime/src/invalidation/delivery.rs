@@ -217,7 +217,7 @@ impl Invalidator {
 async fn publish(client: &L2Client, notice: Bytes) -> bool {
     for key in client.usable_shards().filter_map(|shard| client.session.key_on(shard, PROBE)) {
         let op = Op::Publish { key, notice: notice.clone() };
-        if client.run([op].into()).await[0] == Reply::Done {
+        if client.run_one(op).await == Reply::Done {
             return true;
         }
     }

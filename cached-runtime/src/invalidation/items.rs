@@ -11,8 +11,12 @@ use crate::l2::{ITEM_LEN, Op, Reply};
 /// With no `number`, it removes the item.
 pub(super) fn set(key: Name, id: u128, number: Option<u64>, ttl: Duration) -> Op {
     let expect = Bytes::copy_from_slice(&id.to_be_bytes());
-    let value = number.map(|number| [&expect[..], &number.to_be_bytes()].concat());
-    Op::SetItem { key, expect, value: value.unwrap_or_default().into(), ttl }
+    let value = number.map(|number| item(id, number)).unwrap_or_default();
+    Op::SetItem { key, expect, value, ttl }
+}
+
+pub(super) fn item(id: u128, number: u64) -> Bytes {
+    [&id.to_be_bytes()[..], &number.to_be_bytes()].concat().into()
 }
 
 pub(super) fn read(reply: &Reply) -> impl Iterator<Item = (u128, u64)> {

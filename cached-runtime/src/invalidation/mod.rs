@@ -7,11 +7,10 @@ mod journal;
 mod records;
 mod repeats;
 mod replay;
+mod rollback;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -23,6 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub(crate) use journal::{MAX_KEYS, Receipt};
 pub(crate) use records::OpenWrite;
+pub(crate) use repeats::Owed;
 
 use crate::codec::Token;
 use crate::key::{Name, group_by_prefix};
@@ -33,6 +33,7 @@ use journal::Journal;
 use records::Records;
 use repeats::Repeats;
 use replay::Checkpoints;
+use rollback::{Beats, Look};
 
 /// What one invalidation names.
 #[derive(Clone, Default)]
@@ -49,6 +50,10 @@ impl Targets {
     pub fn extend(&mut self, more: Self) {
         self.keys.extend(more.keys);
         self.prefixes.extend(more.prefixes);
+    }
+
+    fn push(&mut self, name: Name, is_prefix: bool) {
+        if is_prefix { self.prefixes.push(name) } else { self.keys.push(name) }
     }
 
     pub fn len(&self) -> usize {
@@ -87,6 +92,7 @@ pub(crate) struct Invalidator {
     pub repeats: Mutex<Repeats>,
     records: Mutex<Records>,
     checkpoints: Mutex<Checkpoints>,
+    beats: Mutex<Beats>,
     /// When the delivery of keys, and that of prefixes, last made progress.
     progressed: Mutex<[Option<Instant>; 2]>,
     /// When a session was last lost, or a breaker seen open.
@@ -115,6 +121,7 @@ impl Invalidator {
             repeats,
             records,
             checkpoints,
+            beats: Mutex::default(),
             progressed,
             last_outage,
             echoes,
@@ -193,24 +200,15 @@ impl Invalidator {
         rmp_serde::to_vec(&(self.id, keys, prefixes)).unwrap_or_default().into()
     }
 
-    /// Invalidates `targets` again `after` from now. With `may_commit_later`, they were written in
-    /// a transaction that may still be open.
-    pub fn repeat(&self, targets: &Targets, after: Option<Duration>, may_commit_later: bool) {
-        let mut repeats = self.repeats.lock();
-        repeats.add(targets, after, may_commit_later);
-        self.l1.has_uncommitted.fetch_or(may_commit_later, Ordering::Release);
-    }
-
-    pub fn may_be_uncommitted<'a>(&self, mut names: impl Iterator<Item = &'a Name>) -> bool {
-        let repeats = self.repeats.lock();
-        names.any(|name| repeats.may_be_uncommitted(name))
+    pub fn repeat(&self, targets: &Targets, owed: Owed) {
+        self.repeats.lock().add(targets, owed);
     }
 
     /// Makes the repeats that are due, or all of them.
     pub fn submit_repeats(&self, all: bool) {
         let mut repeats = self.repeats.lock();
         let due = repeats.take_due(all);
-        self.l1.has_uncommitted.store(repeats.has_uncommitted(), Ordering::Release);
+
         // Still under the lock, so that a shutdown finds each repeat in one place or the other.
         if due.len() > 0 {
             self.submit(&due);
@@ -257,7 +255,8 @@ impl Owner for Invalidator {
                 tasks.spawn(self.clone().append_records(client.clone()));
                 tokio::join!(
                     self.replay_what_is_lost(&client, was_cut),
-                    self.invalidate_overdue(&client)
+                    self.invalidate_overdue(&client),
+                    self.look_for_rollbacks(&client, Look::First { was_cut })
                 );
                 tasks.spawn(self.clone().write_checkpoints(client.clone()));
                 tasks.spawn(self.clone().keep_renewing(client.clone()));

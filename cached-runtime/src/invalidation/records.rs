@@ -14,7 +14,7 @@ use slab::Slab;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::{Invalidator, Targets, items};
+use super::{Invalidator, Look, Owed, Targets, items};
 use crate::clock::millis;
 use crate::codec::{MAGIC, Token};
 use crate::key::Name;
@@ -30,14 +30,39 @@ const NAMES_IN_A_PIECE: usize = 1_000;
 /// Hash tags, one from each quarter of a Cluster's slots. Each has a directory and its records.
 const TAGS: [&str; 4] = ["b", "c", "d", "a"];
 
-/// Names, and how long after a write they are to be invalidated again.
+/// Names, and the repeats that they are owed if this instance dies.
 #[derive(Clone, Default)]
-struct Contents(Targets, Duration);
+struct Contents(Targets, Owed);
 
 impl Contents {
-    fn add(&mut self, Self(targets, again_after): Self) {
+    fn add(&mut self, Self(targets, owed): Self) {
         self.0.extend(targets);
-        self.1 = self.1.max(again_after);
+        self.1 = self.1.max(owed);
+    }
+
+    fn to_pieces(&self) -> impl Iterator<Item = Vec<u8>> {
+        let Self(Targets { keys, prefixes }, owed) = self;
+        let keys = keys.chunks(NAMES_IN_A_PIECE).map(|keys| (keys, &[][..]));
+        let prefixes = prefixes.chunks(NAMES_IN_A_PIECE).map(|prefixes| (&[][..], prefixes));
+        keys.chain(prefixes).map(|(keys, prefixes)| {
+            let mut piece = MAGIC.to_vec();
+            let _ =
+                rmp_serde::encode::write(&mut piece, &(keys, prefixes, millis(owed.again_after)));
+            let _ = rmp_serde::encode::write(&mut piece, &millis(owed.may_commit_for));
+            piece
+        })
+    }
+
+    fn from_piece(piece: &[u8]) -> Option<Self> {
+        let mut rest = piece.strip_prefix(&MAGIC)?;
+        let (keys, prefixes, again_after) = rmp_serde::from_read(&mut rest).ok()?;
+        // Release 0.2.0 neither writes nor reads the second number.
+        let may_commit_for = rmp_serde::from_read(rest).ok();
+        let owed = Owed {
+            again_after: Duration::from_millis(again_after),
+            may_commit_for: may_commit_for.map_or(Owed::ABANDONED_STATEMENT, Duration::from_millis),
+        };
+        Some(Self(Targets { keys, prefixes }, owed))
     }
 }
 
@@ -112,13 +137,14 @@ impl Invalidator {
     pub fn open_write(
         self: &Arc<Self>,
         targets: &Targets,
-        again_after: Option<Duration>,
+        again_after: Duration,
     ) -> Option<OpenWrite> {
         let mut records = self.records.lock();
         // Under the lock, so that the end of the session finds what is added here.
         let client = self.l2.client();
         (targets.len() > 0).then_some(())?;
-        let contents = Contents(targets.clone(), again_after.unwrap_or_default());
+        let owed = Owed { again_after, may_commit_for: Owed::ABANDONED_STATEMENT };
+        let contents = Contents(targets.clone(), owed);
         let recorded = client.filter(|client| !client.session.is_in_process()).map(|_| {
             let (unsent, _, recorded) = records.unsent.get_or_insert_with(|| {
                 self.has_writes.notify_one();
@@ -142,7 +168,7 @@ impl Invalidator {
         loop {
             let unsent = self.records.lock().unsent.take();
             away.extend(unsent.map(async |(contents, recorded, _)| {
-                if self.append(&client, contents).await == Reply::Unanswered {
+                if self.append(&client, &[contents]).await == Reply::Unanswered {
                     self.records.lock().impatient_until = Some(Instant::now() + RENEW_EVERY);
                 } else {
                     let _ = recorded.send(());
@@ -158,14 +184,11 @@ impl Invalidator {
     }
 
     /// Gives `Done`, or the first reply that was not.
-    async fn append(&self, client: &L2Client, Contents(targets, again_after): Contents) -> Reply {
-        let keys = targets.keys.chunks(NAMES_IN_A_PIECE).map(|keys| (keys, &[][..]));
-        let pieces = keys
-            .chain(targets.prefixes.chunks(NAMES_IN_A_PIECE).map(|prefixes| (&[][..], prefixes)));
-        let pieces = Vec::from_iter(pieces.map(|(keys, prefixes)| {
-            let names = rmp_serde::to_vec(&(keys, prefixes, millis(again_after)));
-            [&MAGIC[..], &names.unwrap_or_default()].concat()
-        }));
+    async fn append(&self, client: &L2Client, contents: &[Contents]) -> Reply {
+        let pieces = Vec::from_iter(contents.iter().flat_map(Contents::to_pieces));
+        if pieces.is_empty() {
+            return Reply::Done;
+        }
         let Some(record) = self.make_room(client, pieces.len()) else { return Reply::Absent };
         let create = |(value, number): (Vec<u8>, _)| Op::Create {
             key: record.piece(number),
@@ -224,38 +247,36 @@ impl Invalidator {
             return;
         }
         let old = self.records.lock().current.take();
-        let open = self.own_open_names();
-        let is_replaced = open.0.len() == 0 || self.append(client, open).await == Reply::Done;
+        let is_replaced = self.append(client, &self.own_open_names()).await == Reply::Done;
         if let Some(old) = old.filter(|_| is_replaced) {
             old.remove(client).await;
         }
     }
 
     /// A name moves through these three in order, and is in the next before it leaves the last.
-    fn own_open_names(&self) -> Contents {
-        let mut open = Contents::default();
-        self.records.lock().running.iter().for_each(|(_, write)| open.add(write.clone()));
-        {
-            let repeats = self.repeats.lock();
-            let last = repeats.last_due().map(|due| due - Instant::now());
-            open.add(Contents(repeats.waiting(), last.unwrap_or_default()));
-        }
-        open.0.extend(self.journal.lock().unconfirmed());
-        open
+    fn own_open_names(&self) -> [Contents; 4] {
+        let mut running = Contents::default();
+        self.records.lock().running.iter().for_each(|(_, write)| running.add(write.clone()));
+        let [single, doubling] =
+            self.repeats.lock().waiting().map(|(names, owed)| Contents(names, owed));
+        [running, single, doubling, Contents(self.journal.lock().unconfirmed(), Owed::default())]
     }
 
     /// The names that some instance is writing, or has yet to invalidate. `None` if L2 cannot say.
     pub async fn open_names(&self, client: &L2Client) -> Option<Targets> {
-        let mut open = self.own_open_names();
+        let mut pieces = Vec::from(self.own_open_names());
         for record in self.listed(client).await {
-            open.add(read(client, record).await?.1);
+            pieces.extend(read(client, record).await?.1);
         }
-        client.is_whole().then_some(open.0)
+        let mut open = Targets::default();
+        pieces.into_iter().for_each(|piece| open.extend(piece.0));
+        client.is_whole().then_some(open)
     }
 
     /// So that a new session serves nothing that a dead writer has outdated.
     pub(super) async fn invalidate_overdue(&self, client: &L2Client) {
-        for (_, Contents(targets, _)) in self.overdue(client).await {
+        for Contents(targets, _) in self.overdue(client).await.into_iter().flat_map(|found| found.1)
+        {
             self.submit(&targets);
         }
     }
@@ -276,7 +297,7 @@ impl Invalidator {
         records.collect()
     }
 
-    async fn overdue(&self, client: &L2Client) -> Vec<(Record, Contents)> {
+    async fn overdue(&self, client: &L2Client) -> Vec<(Record, Vec<Contents>)> {
         let mut records = self.listed(client).await;
         // A deadline further off than any record's is the work of a clock that has jumped.
         let live = client.clock.now()..client.clock.now() + 2 * millis(OVERDUE_AFTER);
@@ -289,25 +310,35 @@ impl Invalidator {
         loop {
             self.l2.activity.pause(LOOK_EVERY).await;
             // Together they are one command.
-            let (overdue, _) = tokio::join!(self.overdue(&client), self.look_for_loss(&client));
+            let (overdue, ..) = tokio::join!(
+                self.overdue(&client),
+                self.look_for_loss(&client),
+                self.look_for_rollbacks(&client, Look::Later)
+            );
             join_all(overdue.into_iter().map(|found| self.take_over_record(&client, found))).await;
         }
     }
 
     async fn take_over_record(
-        self: &Arc<Self>,
+        &self,
         client: &L2Client,
-        (record, Contents(targets, again_after)): (Record, Contents),
+        (record, mut pieces): (Record, Vec<Contents>),
     ) {
-        // A shorter time has passed already.
-        let again_after = Some(again_after).filter(|after| *after > OVERDUE_AFTER - RENEW_EVERY);
-        let write = self.open_write(&targets, again_after);
-        self.repeat(&targets, again_after, false);
-        self.submit(&targets);
-        if let Some(write) = &write {
-            write.recorded().await;
+        let written = record.deadline.saturating_sub(millis(OVERDUE_AFTER));
+        let age = Duration::from_millis(client.clock.now().saturating_sub(written));
+        for Contents(targets, owed) in &mut pieces {
+            // The record has been silent for at least this long, so a shorter `again_after` has elapsed.
+            if owed.again_after <= OVERDUE_AFTER - RENEW_EVERY {
+                owed.again_after = Duration::ZERO;
+            }
+            owed.may_commit_for = owed.may_commit_for.saturating_sub(age);
+            self.repeat(targets, *owed);
+            self.submit(targets);
         }
-        record.remove(client).await;
+        // This instance may die too, so the names must be in one record or the other.
+        if self.append(client, &pieces).await == Reply::Done {
+            record.remove(client).await;
+        }
     }
 }
 
@@ -316,8 +347,8 @@ fn directories() -> impl Iterator<Item = Name> + Clone {
 }
 
 /// Appends that never arrived leave gaps, so it reads on until a whole page is absent.
-async fn read(client: &L2Client, mut record: Record) -> Option<(Record, Contents)> {
-    let mut contents = Contents::default();
+async fn read(client: &L2Client, mut record: Record) -> Option<(Record, Vec<Contents>)> {
+    let mut contents = Vec::new();
     loop {
         let page = record.pieces..2 * record.pieces + 32;
         let replies =
@@ -327,12 +358,10 @@ async fn read(client: &L2Client, mut record: Record) -> Option<(Record, Contents
         }
         record.pieces = page.end;
         for reply in replies {
-            (!reply.is_failure()).then_some(())?;
-            if let Reply::Found(piece) = reply
-                && let Some(Ok((keys, prefixes, after))) =
-                    piece.strip_prefix(&MAGIC).map(rmp_serde::from_slice)
-            {
-                contents.add(Contents(Targets { keys, prefixes }, Duration::from_millis(after)));
+            match reply {
+                Reply::Found(piece) => contents.extend(Contents::from_piece(&piece)),
+                Reply::Absent => {}
+                _ => return None,
             }
         }
     }

@@ -42,7 +42,7 @@ impl Invalidator {
             }
             let mut kept = 0;
             if known > 0 && !hides_shards {
-                let reply = client.run([Op::Get(key.clone())].into()).await.remove(0);
+                let reply = client.run_one(Op::Get(key.clone())).await;
                 kept = items::read(&reply).next().map_or(0, |(_, stored)| stored.min(known));
             }
             Some((key, (kept, id)))
@@ -79,11 +79,16 @@ impl Invalidator {
         let ((key, known), number) =
             (self.checkpoint(client, shard)?, self.journal.lock().confirmed);
         (number > known).then_some(())?;
-        let ops =
-            [Op::Get(key.clone()), items::set(key.clone(), self.id, Some(number), CHECKPOINT_LIFE)];
-        let replies = client.run(ops.into_iter().collect()).await;
-        self.replay_if_behind(client, shard, &replies[0], known);
-        (!replies[1].is_failure()).then_some(())?;
+        // The operations of one request run in any order, so the read has a request of its own.
+        let stored = client.run_one(Op::Get(key.clone())).await;
+        if stored.is_failure() {
+            return None;
+        }
+        self.replay_if_behind(client, shard, &stored, known);
+        let write = items::set(key.clone(), self.id, Some(number), CHECKPOINT_LIFE);
+        if client.run_one(write).await.is_failure() {
+            return None;
+        }
         // Written after a failover that we have yet to notice, it would vouch for too much.
         let id = client.request(shard, client.session.ping(shard)).await?.replication_id;
         (id == client.shards[shard].replication_id)
@@ -94,7 +99,7 @@ impl Invalidator {
     pub(super) async fn look_for_loss(&self, client: &L2Client) -> Option<()> {
         let (key, known) = self.checkpoint(client, 0).filter(|_| client.shards.len() == 1)?;
         (known > 0).then_some(())?;
-        self.replay_if_behind(client, 0, &client.run([Op::Get(key)].into()).await[0], known);
+        self.replay_if_behind(client, 0, &client.run_one(Op::Get(key)).await, known);
         Some(())
     }
 

@@ -1,5 +1,6 @@
 //! Keys in their two forms: packed for an L1 hit, and text for everything else.
 
+mod masks;
 mod pack;
 mod part;
 mod prefixes;

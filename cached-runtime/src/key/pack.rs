@@ -28,7 +28,7 @@ pub(crate) fn table_of(id: EntryId) -> usize {
     ((id & TABLE_BITS) >> 32) as usize
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Packed {
     pub(crate) id: EntryId,
     pub(crate) bytes: Bytes,

@@ -15,16 +15,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::masks::is_masked;
 use super::{Hashed, TypeName};
 use crate::debug_text::DebugText;
 use crate::walk::{Unwalkable, Walked};
 
 /// A call whose part prints as more than this is not cached.
 const LONGEST_DEBUG_TEXT: usize = 4 << 20;
-
-/// How `Debug` impls commonly show that they leave something out.
-const MASKS: [&str; 8] =
-    ["***", "•••", " .. }", "..)", "redacted", "<hidden>", "[filtered]", "<secret>"];
 
 /// A type that can fill a placeholder: any that implements `Serialize`.
 ///
@@ -128,8 +125,7 @@ impl<T: Serialize + Debug + ?Sized> Part for ByDebug<'_, T> {
     fn identify(&self, out: &mut impl Hasher) -> Walked {
         let shown = DebugText::of(&self.0, LONGEST_DEBUG_TEXT)?;
         // With `Debug` masked as well, nothing tells two secrets apart.
-        let text = shown.text.to_ascii_lowercase();
-        if MASKS.iter().any(|mask| text.contains(mask)) {
+        if is_masked(self.0, &shown.text) {
             return Err(Unwalkable::Refused);
         }
         out.write_u64(shown.digest());

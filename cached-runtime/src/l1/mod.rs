@@ -72,8 +72,6 @@ pub(crate) struct L1 {
     /// samples only while there are misses. So does each tick, for the list of hot keys.
     samples_wanted: CachePadded<AtomicIsize>,
     samples: ArrayQueue<EntryId>,
-    /// Sends readers that are given a connection down the miss path, which checks each name.
-    pub has_uncommitted: AtomicBool,
     /// Whether any function has a share of its hits verified.
     pub is_verifying: AtomicBool,
     is_enabled: AtomicBool,
@@ -89,7 +87,7 @@ impl L1 {
             collector: Arc::default(),
             samples_wanted: AtomicIsize::new(SAMPLES as isize).into(),
             samples: ArrayQueue::new(SAMPLES),
-            has_uncommitted: AtomicBool::new(false),
+
             is_verifying: AtomicBool::new(false),
             is_enabled: AtomicBool::new(true),
             max_entry: max_entry.min(u32::MAX.into()) as usize,
@@ -108,9 +106,6 @@ impl L1 {
         parts: &impl Parts,
         nothing: &Cell<Option<Nothing>>,
     ) -> Option<V> {
-        if function.takes_connection && self.has_uncommitted.load(Ordering::Acquire) {
-            return None;
-        }
         if self.is_verifying.load(Ordering::Relaxed) && self.draws(function) {
             return None;
         }

@@ -40,6 +40,10 @@ impl Activity {
         self.is_idle.send_if_modified(|is_idle| std::mem::replace(is_idle, now) != now);
     }
 
+    pub fn is_idle(&self) -> bool {
+        *self.is_idle.borrow()
+    }
+
     /// For a check that stops while the instance is idle.
     pub async fn pause_until_active(&self, usual: Duration) {
         sleep(usual).await;

@@ -16,7 +16,7 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::queue::{Batch, Ops, Queue, Replies, ReplyTo, next_piece};
-use super::{Activity, Op, Reply, Session, StoreClock, StoreError};
+use super::{Activity, Op, Process, Reply, Session, StoreClock, StoreError};
 use crate::stats::Throttle;
 
 /// This many batches leave at once for a near shard, and for a distant one. With more away,
@@ -76,6 +76,7 @@ impl ClientSlot {
 pub(crate) struct Shard {
     /// What it was when the session began. `None` if that is unknown, or the shard was away.
     pub replication_id: Option<String>,
+    pub process: Option<Process>,
     is_usable: AtomicBool,
     /// Tells the heartbeat that a caller has opened the breaker.
     pub(super) tripped: Notify,
@@ -91,8 +92,8 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn usable(replication_id: Option<String>) -> Self {
-        Self { replication_id, is_usable: true.into(), ..Self::default() }
+    pub(super) fn usable(replication_id: Option<String>, process: Option<Process>) -> Self {
+        Self { replication_id, process, is_usable: true.into(), ..Self::default() }
     }
 
     pub fn is_usable(&self) -> bool {
@@ -204,6 +205,10 @@ impl L2Client {
         let parts = Box::pin(join_all(running)).await;
         let mut parts = Vec::from_iter(parts.into_iter().map(Replies::into_iter));
         places.into_iter().filter_map(|place| parts[place].next()).collect()
+    }
+
+    pub async fn run_one(&self, op: Op) -> Reply {
+        self.run([op].into()).await.remove(0)
     }
 
     /// Runs `ops` if it can, and does not say how it went.

@@ -104,6 +104,11 @@ pub(crate) trait Session: Send + Sync {
     /// Succeeds only if the shard takes writes.
     fn ping(&self, shard: usize) -> Answered<'_, Pong>;
 
+    /// `None` if the store will not say.
+    fn process(&self, _shard: usize) -> BoxFuture<'_, Option<Process>> {
+        Box::pin(async { None })
+    }
+
     /// Returns when the connection to `shard` has closed.
     fn ended(&self, _shard: usize) -> BoxFuture<'_, StoreError> {
         Box::pin(std::future::pending())
@@ -207,6 +212,14 @@ pub(crate) struct Pong {
     pub now: u64,
     /// Changes whenever deleted keys may have come back. `None` if the store will not say.
     pub replication_id: Option<String>,
+}
+
+/// One run of a server's program.
+#[derive(Clone, Copy)]
+pub(crate) struct Process {
+    pub id: u128,
+    /// It started no later than this.
+    pub started: tokio::time::Instant,
 }
 
 pub(crate) type Listener = Arc<dyn Fn(Event) + Send + Sync>;

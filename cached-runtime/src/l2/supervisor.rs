@@ -178,8 +178,10 @@ impl Supervisor {
             .map_err(|_| silence())??;
         let ping = async |shard| {
             let asked = Instant::now();
-            let Pong { now, replication_id } = self.with_timeout(session.ping(shard)).await?;
-            Ok((StoreClock::new(now, asked), Shard::usable(replication_id)))
+            let both =
+                async { tokio::try_join!(session.ping(shard), session.process(shard).map(Ok)) };
+            let (Pong { now, replication_id }, process) = self.with_timeout(both).await?;
+            Ok((StoreClock::new(now, asked), Shard::usable(replication_id, process)))
         };
         let (mut clock, mut shards, mut failures) = (None, Vec::new(), Vec::new());
         for answer in join_all((0..session.shards()).map(ping)).await {

@@ -57,9 +57,21 @@ pub(crate) struct FunctionState {
     pub reloads_in_caller: AtomicBool,
     pub size_warning: Throttle,
     pub lossy_error: Once,
+    transaction_warning: Once,
 }
 
 impl FunctionState {
+    pub fn note_call_in_transaction(&self) {
+        self.counters.in_transaction.add(1);
+        self.transaction_warning.call_once(|| {
+            tracing::warn!(
+                template = self.template,
+                "a reader is not cached, because its connection may be in a transaction; give it a \
+                 pool, or add `outside_transaction` to its attribute if none is ever open"
+            );
+        });
+    }
+
     pub fn is_called_by(&self, other: &Self) -> bool {
         self.callers.read().contains(&other.template)
     }
@@ -228,6 +240,7 @@ impl Instance {
             reloads_in_caller: AtomicBool::new(false),
             size_warning: Throttle::default(),
             lossy_error: Once::new(),
+            transaction_warning: Once::new(),
         };
         self.switch(&state, &self.settings.read());
         #[cfg(feature = "metrics")]

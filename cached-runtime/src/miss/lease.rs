@@ -12,7 +12,7 @@ use slab::Slab;
 use tokio::time::Instant;
 
 use crate::clock::millis;
-use crate::codec::{HEAD_LEN, Header, LEASE_AT, MAGIC, Token};
+use crate::codec::{Body, HEAD_LEN, Header, LEASE_AT, MAGIC, RELEASED, Token};
 use crate::key::Name;
 use crate::l2::{ClientSlot, Op, Reply};
 use crate::liveness::Liveness;
@@ -88,12 +88,23 @@ impl Remote {
         load: &Arc<Liveness>,
     ) -> (Lease, Op) {
         let seen = if let Self::Present(head) = self { Some(head.clone()) } else { None };
-        let kept = seen.as_deref().and_then(Header::read).map(|header| header.token);
-        let (token, leased_until) = (kept.unwrap_or_else(Token::new), now + millis(LEASE));
-        let header = Header { token, holder: fastrand::u32(1..), leased_until };
+        let kept = seen.as_deref().and_then(Header::read);
+        let token = kept.map_or_else(Token::new, |header| header.token);
+        let leased_until = now + millis(LEASE);
+        let (header, when_released) = match kept {
+            Some(header) if seen.as_deref().is_some_and(Body::is_in) => {
+                let claimed = header.passed_on(leased_until);
+                (claimed, claimed.passed_on(RELEASED))
+            }
+            _ => (
+                Header { token, holder: fastrand::u32(1..), leased_until },
+                Header::released(token),
+            ),
+        };
         let id = leases.held.lock().insert(Held {
             key: key.clone(),
             header,
+            when_released,
             load: Some(load.clone()),
             released: None,
         });
@@ -141,6 +152,7 @@ struct Held {
     key: Name,
     /// Its deadline is that of the latest claim or renewal.
     header: Header,
+    when_released: Header,
     /// `None` once the lease was released because nobody polls its load.
     load: Option<Arc<Liveness>>,
     /// When its load ended, if the release could not be sent then.
@@ -156,7 +168,7 @@ impl Held {
     }
 
     fn release(&self) -> Op {
-        self.rewrite(Header::released(self.header.token))
+        self.rewrite(self.when_released)
     }
 }
 

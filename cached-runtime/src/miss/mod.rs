@@ -98,6 +98,8 @@ pub(crate) enum Purpose {
     Reload,
     /// The cache is not used, but the load limits still hold.
     LimitOnly,
+    /// The same for a loader that may be inside a transaction.
+    InTransaction,
     /// Straight to the loader. An enclosing load still comes to depend on the keys.
     Bypass,
     /// The same for a loader that asks for its own key, whose value may still be stored.
@@ -251,17 +253,20 @@ impl Miss {
     }
 
     fn choose_purpose(&mut self) {
-        let names = || self.keys.iter().flat_map(|(key, _)| key.names());
-        let is_private = self.may_see_uncommitted(names());
-        self.outer.iter().filter(|_| is_private).for_each(|outer| outer.make_private());
+        if self.request.purpose == Purpose::InTransaction {
+            self.state.note_call_in_transaction();
+            // The transaction may be older than the enclosing load.
+            if let Some(outer) = &self.outer {
+                outer.make_private();
+            }
+            self.request.purpose = Purpose::LimitOnly;
+        }
         if self.enclosing().any(|load| self.keys.iter().any(|(key, _)| load.is_loading(&key.name)))
         {
             // A loader that asks for its own key would wait for itself.
             self.request.purpose = Purpose::Recursion;
         } else if self.request.purpose == Purpose::Answer
-            && (is_private
-                || self.instance.mode() == Mode::Off
-                || self.switches.mode == Some(Mode::Off))
+            && (self.instance.mode() == Mode::Off || self.switches.mode == Some(Mode::Off))
         {
             self.request.purpose = Purpose::LimitOnly;
         }
@@ -333,10 +338,10 @@ impl Miss {
                 match Box::pin(flight.wait(called.unwrap_or_default(), holds_a_slot, gives_up))
                     .await
                 {
-                    Outcome::Answered(answer, _) if !self.may_see_uncommitted(answer.names()) => {
+                    Outcome::Answered(answer, _) => {
                         self.take_answer(at, answer, None);
                     }
-                    Outcome::Answered(..) | Outcome::Failed => {
+                    Outcome::Failed => {
                         // Out of a circle, it must meet neither that flight nor its lease again.
                         let failures = if gives_up() { WAVES.len() } else { failures + 1 };
                         let retry_slot = WAVES.get(failures).map_or(0, |width| number % width);
@@ -378,7 +383,7 @@ impl Miss {
                 continue;
             };
             let found = self.instance.l1.get(&key.packed, &self.request.options);
-            let found = found.filter(|answer| !self.may_see_uncommitted(answer.names()));
+
             if let Some(answer) = found.or_else(|| self.known_to_be_missing(key)) {
                 self.take_answer(at, answer, None);
             }
@@ -570,9 +575,7 @@ impl Miss {
             }
             let Some(body) = self.note_entry(at, &reply) else { continue };
             let fresh_for = body.time_left(now, self.request.options.max_age(body.is_null), grace);
-            let is_usable =
-                !self.may_see_uncommitted(body.dependencies.iter().map(|(name, _)| name));
-            entries.extend(fresh_for.filter(|_| is_usable).map(|fresh_for| (at, body, fresh_for)));
+            entries.extend(fresh_for.map(|fresh_for| (at, body, fresh_for)));
         }
         if !tokens.is_empty() || entries.iter().any(|(_, body, _)| !body.dependencies.is_empty()) {
             Box::pin(self.drop_outdated(&mut entries, tokens, seen)).await?;
@@ -922,7 +925,7 @@ impl Permit {
         let loaded_at = Instant::now();
         let mut fills = PerKey::new();
         for (at, loaded) in loaded {
-            let examined = self.examine(at, &loaded.value, &observed);
+            let examined = self.examine(&loaded.value, &observed);
             if self.miss.verifies.is_some()
                 && !matches!(examined, Err(true))
                 && self.miss.verify(at, &loaded.value, examined.is_ok(), &observed)
@@ -973,10 +976,9 @@ impl Permit {
     // Step 5: the value goes to L1, and to those who wait.
 
     /// Fails for a value that only this call's own caller may get, saying whether it is an error.
-    fn examine(&self, at: usize, value: &Value, observed: &Observed) -> Result<Summary, bool> {
-        let Miss { instance, state, request, keys, outer, .. } = &*self.miss;
-        let names = keys[at].0.names().chain(observed.dependencies.keys());
-        if observed.is_private || self.miss.may_see_uncommitted(names) {
+    fn examine(&self, value: &Value, observed: &Observed) -> Result<Summary, bool> {
+        let Miss { instance, state, request, outer, .. } = &*self.miss;
+        if observed.is_private {
             outer.iter().for_each(|outer| outer.make_private());
             return Err(false);
         }
@@ -1385,12 +1387,6 @@ impl Miss {
     fn marker_life(&self) -> Duration {
         let own = self.request.options.l2_ttl + self.request.options.stale_window() + TOKEN_LIFE;
         self.enclosing().next().map_or(own, |load| own.max(load.marker_life))
-    }
-
-    /// Whether the loader could be inside a transaction that has written one of `names`.
-    fn may_see_uncommitted<'a>(&self, names: impl Iterator<Item = &'a Name>) -> bool {
-        self.request.function.takes_connection
-            && self.instance.invalidator.may_be_uncommitted(names)
     }
 }
 

@@ -61,9 +61,10 @@ impl Miss {
         had_a_hit
     }
 
-    /// In a service, an error may be the database's own. In a test, the write has caused it.
+    /// The error may say that the row has gone. `stale_if_error` asks for the hit all the same.
     pub(super) fn verify_failure(&self, observed: &Observed) {
-        if self.verifies.is_some() && self.instance.verifier.is_asserting() {
+        let prefers_the_hit = !self.request.options.stale_if_error.is_zero();
+        if self.verifies.is_some() && (!prefers_the_hit || self.instance.verifier.is_asserting()) {
             (0..self.keys.len()).for_each(|at| _ = self.compare(at, None, observed));
         }
     }

@@ -167,6 +167,8 @@ figures! {
         waits,
         /// Calls turned away by `shed_after`.
         shed,
+        /// Calls that were not cached, because their connection may have been in a transaction.
+        in_transaction,
         /// Loaded values that an invalidation overtook, and that were therefore not stored.
         refused_fills,
         /// Entries in L2 that were damaged, or written for another function, type or version.

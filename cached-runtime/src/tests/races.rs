@@ -523,6 +523,25 @@ on_both_stores! {
         assert_eq!(row().await, Reply::Absent);
     }
 
+    async fn a_checkpoint_is_read_before_it_is_overwritten(store) {
+        let [a, ..] = instances(store.clone()).await;
+        let session = store.connect("", Arc::new(|_| ())).await.unwrap();
+        let _no_look = a.traps.set(false, |step| is_on(step, ":writes:", false));
+        let invalidate = async |name| {
+            a.cache.invalidate(name).await;
+            sleep(Duration::from_millis(300)).await;
+        };
+        invalidate("first").await;
+        let key = session.scan(0, "%probe:sent", "", 0).await.unwrap().0.remove(0);
+        let Reply::Found(value) = session.run(&[Op::Get(key.clone())]).await.remove(0) else { panic!() };
+        invalidate("lost").await;
+        let expect = value.slice(..4);
+        session.run(&[Op::Replace { key, expect, value, ttl: PATIENCE }]).await;
+        let mut replay = a.traps.set(false, |step| matches!(step, Step::Delete { keys, .. } if keys.contains(&"lost".into())));
+        a.cache.invalidate("next").await;
+        replay.reached().await;
+    }
+
     async fn a_write_is_recorded_while_a_new_session_looks_for_dead_writers(store) {
         let [a, ..] = instances(store).await;
         let mut looks = Vec::from_iter((0..3).map(|_| a.traps.set(false, |step| is_on(step, ":writes:", false))));

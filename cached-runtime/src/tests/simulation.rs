@@ -183,11 +183,15 @@ impl World {
     /// Gives the version that it has committed, if it has lived that long.
     async fn dying_writer(&self) -> Floor {
         #[crate::cache_evict(key = "row:0", again_after = "off", crate = crate)]
-        async fn write(rows: &Rows, written: &mut u64) {
-            *written = rows.write(0);
+        async fn write(rows: &Rows, written: &mut Option<u64>, waits_for_a_lock: bool) {
+            *written = Some(0);
+            if waits_for_a_lock {
+                pending::<()>().await;
+            }
+            *written = Some(rows.write(0));
             pause().await;
         }
-        let (network, mut written) = (Arc::<Mortal>::default(), Floor::default());
+        let (network, mut written, is_late) = (Arc::<Mortal>::default(), None, fastrand::bool());
         let tapped = Tapped::new(Arc::new(self.store.clone()), network.clone());
         let cache = tapped.build(Cache::builder().timeout(Duration::from_secs(1))).await;
         sleep(Duration::from_millis(fastrand::u64(..150))).await;
@@ -199,9 +203,17 @@ impl World {
         tokio::select! {
             biased;
             () = dying => {}
-            () = cache.scope(write(&self.rows, &mut written[0])).then(|()| pending()) => {}
+            () = cache.scope(write(&self.rows, &mut written, is_late)).then(|()| pending()) => {}
         }
-        written
+        if is_late && written.is_some() {
+            sleep(Duration::from_millis(fastrand::u64(..6_000))).await;
+            // The last entries before the commit are the ones that could stay.
+            for kind in self.kinds {
+                let _ = self.read(0, kind, 0).await;
+            }
+            written = Some(self.rows.write(0));
+        }
+        std::array::from_fn(|row| written.filter(|_| row == 0).unwrap_or(0))
     }
 
     /// As Redis does when it is full: any key may go, with no notice.

@@ -148,7 +148,14 @@ impl Session for TappedSession {
             true => Step::Run(ops.clone()),
             false => Step::Delete { keys, notice },
         };
-        self.step(step, |inner| async move { inner.run(&ops).await })
+        // A store may run them in any order, and a real one is unlikely to choose this.
+        self.step(step, |inner| async move {
+            let mut replies = Vec::new();
+            for op in ops.into_iter().rev() {
+                replies.insert(0, inner.run(&[op]).await.remove(0));
+            }
+            replies
+        })
     }
 
     fn delete<'a>(

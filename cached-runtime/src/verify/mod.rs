@@ -1,14 +1,15 @@
 //! Decides whether a hit that differs from its loader's value was outdated.
 //!
 //! Such a key is only a suspect. It is cleared if an invalidation explains the difference, or is
-//! under way, or if its next load gives yet another value. Otherwise it is invalidated, and it is
-//! reported once a second load has agreed with the first.
+//! under way, or if its next load gives yet another value. Otherwise it is invalidated and
+//! listed, and it is confirmed once a second load has agreed with the first.
 
 mod report;
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::select_ok;
@@ -31,8 +32,8 @@ const GRACE: Duration = Duration::from_secs(1);
 const GRACE_AFTER_OUTAGE: Duration = Duration::from_secs(5);
 /// One look for open writes can fall between a record and its replacement.
 const LOOKS: u8 = 2;
-/// How long a suspect waits for its second load.
-const SUSPECT_LIFE: Duration = Duration::from_secs(3_600);
+/// When more keys than this fail with no success between them, the database is taken to be down.
+const FAILURES_IN_AN_OUTAGE: usize = 8;
 const MAX_SUSPECTS: usize = 256;
 const MAX_REPORTS: usize = 100;
 
@@ -61,7 +62,6 @@ struct Suspect {
     /// How many more looks must find no open write. At zero it has been invalidated.
     looks_left: u8,
     wants_a_load: bool,
-    has_loaded_alike: bool,
 }
 
 #[derive(Default)]
@@ -71,6 +71,8 @@ pub(crate) struct Verifier {
     has_suspects: AtomicBool,
     /// While a test's assertion runs, it alone judges the suspects.
     is_asserting: AtomicBool,
+    /// How many keys have become suspects by an error since a verified load last succeeded.
+    failures_in_a_row: AtomicUsize,
     reports: Mutex<VecDeque<OutdatedHit>>,
     warning: Throttle,
 }
@@ -80,15 +82,21 @@ impl Verifier {
         self.is_asserting.load(Relaxed)
     }
 
-    /// Starts or ends an assertion. Gives the suspects whose loads have agreed.
+    /// Starts or ends an assertion. Gives the suspects so far, confirmed if their loads have agreed.
     pub fn set_asserting(&self, is_asserting: bool) -> Vec<OutdatedHit> {
         self.is_asserting.store(is_asserting, Relaxed);
-        let suspects = std::mem::take(&mut *self.suspects.lock()).into_values();
-        suspects.filter(|suspect| suspect.has_loaded_alike).map(|suspect| suspect.report).collect()
+        let suspects = std::mem::take(&mut *self.suspects.lock());
+        suspects.into_values().map(|suspect| suspect.report).collect()
     }
 
+    /// The confirmed ones and then the others, each latest first.
     pub fn reports(&self) -> Vec<OutdatedHit> {
-        self.reports.lock().iter().rev().cloned().collect()
+        let suspects = self.suspects.lock();
+        let mut invalidated = Vec::from_iter(suspects.values().filter(|s| s.looks_left == 0));
+        invalidated.sort_by_key(|suspect| Reverse(suspect.found));
+        let unconfirmed =
+            invalidated.iter().map(|s| OutdatedHit { is_confirmed: false, ..s.report.clone() });
+        self.reports.lock().iter().rev().cloned().chain(unconfirmed).collect()
     }
 
     /// Whether this call should give a suspect its second load. Only one call does, so that a hot
@@ -109,6 +117,9 @@ impl Verifier {
         value_type: &ValueType,
         fresh: Option<&Value>,
     ) -> bool {
+        if fresh.is_some() {
+            self.failures_in_a_row.store(0, Relaxed);
+        }
         let first = self
             .has_suspects
             .load(Relaxed)
@@ -122,7 +133,7 @@ impl Verifier {
         if !is_alike {
             suspects.remove(&key.seed);
         } else if let Some(suspect) = suspects.get_mut(&key.seed) {
-            suspect.has_loaded_alike = true;
+            suspect.report.is_confirmed = true;
         }
         true
     }
@@ -141,8 +152,15 @@ impl Verifier {
             age,
             dependencies: cached.names().map(ToString::to_string).collect(),
             field: fresh.and_then(|fresh| value_type.first_difference(&*cached.value, &**fresh)),
+            has_failed: fresh.is_none(),
+            is_confirmed: false,
         };
         let mut suspects = self.suspects.lock();
+        let is_a_failure = fresh.is_none() && !self.is_asserting();
+        if is_a_failure && self.failures_in_a_row.fetch_add(1, Relaxed) >= FAILURES_IN_AN_OUTAGE {
+            // In an outage the entries are all that still answers.
+            return suspects.retain(|_, suspect| suspect.fresh.is_some());
+        }
         if suspects.len() >= MAX_SUSPECTS {
             let invalidated = suspects.iter().filter(|(_, suspect)| suspect.looks_left == 0);
             let Some((&oldest, _)) = invalidated.min_by_key(|(_, suspect)| suspect.found) else {
@@ -159,7 +177,6 @@ impl Verifier {
             invalidations,
             looks_left: LOOKS,
             wants_a_load: true,
-            has_loaded_alike: false,
         });
         self.has_suspects.store(true, Relaxed);
     }
@@ -210,7 +227,7 @@ impl Verifier {
                 suspect.names.iter().any(|name| keys.contains(name) || prefixes.matches(name));
             suspect.looks_left -= 1;
             if suspect.looks_left == 0 && !is_explained {
-                suspect.wants_a_load = !suspect.has_loaded_alike;
+                suspect.wants_a_load = !suspect.report.is_confirmed;
                 outdated.keys.extend(suspect.names.last().cloned());
             }
             !is_explained
@@ -221,9 +238,9 @@ impl Verifier {
 
     fn report_confirmed(&self) {
         let mut suspects = self.suspects.lock();
-        suspects.retain(|_, suspect| suspect.found.elapsed() < SUSPECT_LIFE);
+
         for (_, Suspect { report, counters, .. }) in
-            suspects.extract_if(|_, s| s.looks_left == 0 && s.has_loaded_alike)
+            suspects.extract_if(|_, s| s.looks_left == 0 && s.report.is_confirmed)
         {
             let (OutdatedHit { template, file, line, .. }, mut reports) =
                 (&report, self.reports.lock());

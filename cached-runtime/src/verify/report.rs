@@ -31,6 +31,11 @@ pub struct OutdatedHit {
     /// The path of the first field that differs, such as `lines[2].price`. `None` if the value
     /// differs as a whole, or is not `Serialize`.
     pub field: Option<String>,
+    /// Whether the loader has returned an error, as for a row that has gone.
+    pub has_failed: bool,
+    /// Whether a second load on this instance has agreed with the first. Until then, the value
+    /// may be one that changes by itself.
+    pub is_confirmed: bool,
 }
 
 impl fmt::Display for OutdatedHit {
@@ -38,6 +43,12 @@ impl fmt::Display for OutdatedHit {
         let Self { function, file, line, key, .. } = self;
         write!(f, "`{function}` ({file}:{line}) is outdated for \"{key}\"")?;
         self.field.iter().try_for_each(|field| write!(f, ", in `{field}`"))?;
+        if self.has_failed {
+            write!(f, ", whose loader now fails")?;
+        }
+        if !self.is_confirmed {
+            write!(f, " (unconfirmed)")?;
+        }
         match &self.dependencies[..] {
             [] => Ok(()),
             names => write!(f, "; it depends on {names:?}"),

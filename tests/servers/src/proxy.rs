@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -37,6 +37,7 @@ type Connections = Arc<Mutex<Vec<Arc<Connection>>>>;
 pub struct Proxy {
     pub port: u16,
     connections: Connections,
+    target: Arc<AtomicU16>,
 }
 
 impl Proxy {
@@ -47,19 +48,25 @@ impl Proxy {
     /// All that the server sends comes `delay` later.
     pub fn with_delay(server: &Redis, delay: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
-        let (port, target) =
-            (listener.local_addr().expect("an address").port(), server.port.number);
+        let port = listener.local_addr().expect("an address").port();
+        let target = Arc::new(AtomicU16::new(server.port.number));
+        let current = target.clone();
         let connections = Connections::default();
         let all = Arc::downgrade(&connections);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Some(all) = all.upgrade() else { return };
-                if let Ok(server) = TcpStream::connect(("127.0.0.1", target)) {
+                if let Ok(server) = TcpStream::connect(("127.0.0.1", current.load(SeqCst))) {
                     all.lock().expect("not poisoned").push(join(client, server, delay));
                 }
             }
         });
-        Self { port, connections }
+        Self { port, connections, target }
+    }
+
+    /// New connections go to `server`, as after a hosted service's failover.
+    pub fn redirect(&self, server: &Redis) {
+        self.target.store(server.port.number, SeqCst);
     }
 
     /// Each connection that is open now carries only this much a second, each way.

@@ -7,7 +7,7 @@ for i = 1, entries do
   local head = redis.pcall('GETRANGE', KEYS[i], '0', '3')
   if head == MAGIC then
     doomed[#doomed + 1] = KEYS[i]
-  elseif type(head) == 'table' and not string.find(head.err, 'WRONGTYPE') then
+  elseif type(head) == 'table' and not string.find(head.err, '^WRONGTYPE') then
     return head
   end
 end

@@ -7,7 +7,7 @@ local call, try, sub, KEYS, ARGV = redis.call, redis.pcall, string.sub, KEYS, AR
 local function peek(key)
   local head = try('GETRANGE', key, '0', HEAD_END)
   if type(head) == 'table' then
-    if string.find(head.err, 'WRONGTYPE') then return '' end
+    if string.find(head.err, '^WRONGTYPE') then return '' end
     error(head.err)
   end
   if head == '' and call('EXISTS', key) == 0 then return 0 end

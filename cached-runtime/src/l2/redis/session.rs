@@ -6,7 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all, select_all, try_join_all};
 use parking_lot::Mutex;
-use tokio::time::sleep_until;
+use tokio::time::{Instant, sleep_until};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::RedisStore;
 use super::command::{Command, array, number, operation, pair, replies, text};
@@ -15,7 +16,7 @@ use super::listen::{self, Tasks};
 use super::node::Node;
 use super::topology::Topology;
 use crate::key::Name;
-use crate::l2::{Answered, Event, Listener, Op, PROBE, Pong, Reply, Session, StoreError};
+use crate::l2::{Answered, Event, Listener, Op, PROBE, Pong, Process, Reply, Session, StoreError};
 
 const CANARY: &str = "%canary";
 /// On a Cluster, so that the loss of a primary loses no notices.
@@ -145,10 +146,13 @@ impl RedisSession {
     }
 }
 
-/// A restart or a failover changes it.
-async fn replication_id(node: &Node) -> Option<String> {
-    let info = text(&node.call(Command::new("INFO", ["replication"])).await.ok()?).ok()?;
-    Some(info.lines().find_map(|line| line.strip_prefix("master_replid:"))?.to_owned())
+/// `None` if the server will not say.
+async fn info(node: &Node, section: &str) -> Option<String> {
+    text(&node.call(Command::new("INFO", [section])).await.ok()?).ok()
+}
+
+fn field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
 }
 
 fn forbids_a_key(error: &StoreError) -> bool {
@@ -266,12 +270,27 @@ impl Session for RedisSession {
         Box::pin(async move {
             let node = self.topology.node(shard)?;
             let time = node.call(Command::new("TIME", []));
-            let (written, time, replication_id) =
-                tokio::join!(self.probe(shard), time, replication_id(node));
+            let (written, time, info) =
+                tokio::join!(self.probe(shard), time, info(node, "replication"));
+            let replication_id =
+                info.and_then(|info| Some(field(&info, "master_replid")?.to_owned()));
             let [seconds, micros] = pair(written.and(time)?)?;
             Ok(Pong {
                 now: number::<u64>(&seconds)? * 1_000 + number::<u64>(&micros)? / 1_000,
                 replication_id,
+            })
+        })
+    }
+
+    fn process(&self, shard: usize) -> BoxFuture<'_, Option<Process>> {
+        Box::pin(async move {
+            let info = info(self.topology.node(shard).ok()?, "server").await?;
+            // Redis counts its uptime in whole seconds.
+            let least_uptime =
+                field(&info, "uptime_in_seconds")?.parse::<u64>().ok()?.saturating_sub(1);
+            Some(Process {
+                id: xxh3_128(field(&info, "run_id")?.as_bytes()),
+                started: Instant::now().checked_sub(Duration::from_secs(least_uptime))?,
             })
         })
     }
