@@ -8,6 +8,7 @@ use std::time::Duration;
 use cached_runtime::{Cache, two_level_cached};
 use serde::{Deserialize, Serialize};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use test_servers::Redis;
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -48,8 +49,27 @@ macro_rules! fill {
     }};
 }
 
+/// The live heap of a cache that is connected to Redis and holds nothing.
+async fn heap_of_an_empty_cache(is_tracking: bool) -> usize {
+    let redis = Redis::start();
+    let region = Region::new(ALLOCATOR);
+    let builder = Cache::builder().redis(redis.url()).client_tracking(is_tracking);
+    let cache = builder.timeout(Duration::from_secs(10)).build().await.unwrap();
+    let change = region.change();
+    assert_eq!(cache.stats().l2_problem, None);
+    drop(cache);
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    change.bytes_allocated - change.bytes_deallocated
+}
+
 #[tokio::test]
 async fn the_heap_stays_under_twice_the_capacity() {
+    for is_tracking in [false, true] {
+        let heap = heap_of_an_empty_cache(is_tracking).await;
+        println!("empty, tracking {is_tracking}: {heap} bytes");
+        assert!(heap < 1 << 20, "an empty cache takes {heap} bytes");
+    }
+
     let (heap, entries) = fill!("number:<id>", 60_000, u64, 7);
     assert!(entries >= CAPACITY / 300 && heap < CAPACITY * 5 / 4);
 

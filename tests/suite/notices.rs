@@ -5,6 +5,10 @@ use test_servers::{Proxy, Redis, Traffic};
 
 use crate::world::{Db, eventually, on, patient, settle, spawn_on};
 
+/// Publishes the MessagePack of `[0, ["x"], []]`, which is a notice from another instance.
+const FLOOD: &str =
+    r"for i = 1, 50000 do redis.call('PUBLISH', 'cached:0', '\147\0\145\161x\144') end";
+
 async fn sees(cache: &Cache, db: &Db, id: u64, value: u64) {
     eventually("the new row is seen", async || db.read(cache, id).await == Some(value)).await;
 }
@@ -149,9 +153,7 @@ async fn a_burst_of_notices_leaves_nothing_stale() {
     // Held back and then let go, so that they do come at once.
     proxy.hold(Traffic::Notices);
     writer.invalidate_many((0..50).map(|id| format!("row:{id}"))).await;
-    // The MessagePack of [0, ["x"], []]: a notice from another instance.
-    let flood = r"for i = 1, 50000 do redis.call('PUBLISH', 'cached:0', '\147\0\145\161x\144') end";
-    redis.command(&["EVAL", flood, "0"]);
+    redis.command(&["EVAL", FLOOD, "0"]);
     proxy.release(Traffic::Notices);
     for id in 0..50 {
         sees(&reader, &db, id, 1).await;
@@ -163,6 +165,32 @@ async fn a_burst_of_notices_leaves_nothing_stale() {
     db.set(7, 2);
     writer.invalidate("row:7").await;
     sees(&reader, &db, 7, 2).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_burst_of_notices_does_not_empty_l1() {
+    assert_l1_outlasts_a_burst().await;
+}
+
+#[tokio::test]
+async fn a_burst_of_notices_does_not_empty_l1_on_one_thread() {
+    assert_l1_outlasts_a_burst().await;
+}
+
+async fn assert_l1_outlasts_a_burst() {
+    let redis = Redis::start();
+    let db = Db::with_rows(3);
+    let writer = on(&redis).await;
+    let reader = on(&redis).await;
+    db.read(&reader, 1).await;
+    db.read(&reader, 2).await;
+    settle(&reader).await;
+    // Redis sends nothing while a script runs, so these come at once.
+    redis.command(&["EVAL", FLOOD, "0"]);
+    db.set(2, 21);
+    writer.invalidate("row:2").await;
+    sees(&reader, &db, 2, 21).await;
+    assert!(reader.inspect("row:1").await.l1.is_some());
 }
 
 #[tokio::test]

@@ -56,7 +56,7 @@ pub(super) async fn discover(target: &Target, prefix: &str) -> Result<Found, Sto
             if !delay.is_zero() {
                 sleep(delay).await;
             }
-            examine(Node::connect(login, server, 1).await?, target, prefix).await
+            examine(Node::connect(login, server).await?, target, prefix).await
         })
     });
     Ok(select_ok(asking).await?.0)

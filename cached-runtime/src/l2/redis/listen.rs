@@ -1,6 +1,13 @@
 //! The connections that bring notices and, if asked for, Redis's key tracking.
 
+use std::future::pending;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Wake, Waker};
+
 use fred::interfaces::{EventInterface, PubsubInterface, TrackingInterface};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse};
+use parking_lot::Mutex;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::task::coop::unconstrained;
@@ -10,14 +17,11 @@ use super::login::Login;
 use super::node::Node;
 use crate::l2::{Event, Listener, StoreError};
 
-/// Messages that may wait for the listener. Losing any clears L1.
-const BACKLOG: usize = 16_384;
-
 pub(super) type Tasks = tokio::task::JoinSet<()>;
 
 /// A second connection to `primary`, for messages only.
 pub(super) async fn connect(login: &Login, primary: &Node) -> Result<Node, StoreError> {
-    Node::connect(login, &primary.server, BACKLOG).await
+    Node::connect(login, &primary.server).await
 }
 
 pub(super) fn notices<'a>(
@@ -26,9 +30,10 @@ pub(super) fn notices<'a>(
     listener: &Listener,
     tasks: &mut Tasks,
 ) -> impl Future<Output = Result<(), StoreError>> + use<'a> {
-    tasks.spawn(forward(node.client.message_rx(), listener.clone(), |message| {
+    let forwarding = forward(node.client.message_rx(), listener.clone(), |message| {
         message.value.into_bytes().map_or(Event::Gap, Event::Notice)
-    }));
+    });
+    run_when_woken(forwarding.boxed(), tasks);
     subscribe(node, channel)
 }
 
@@ -41,10 +46,11 @@ pub(super) fn track<'a>(
     tasks: &mut Tasks,
 ) -> impl Future<Output = Result<(), StoreError>> + use<'a> {
     let namespace = prefix.to_owned();
-    tasks.spawn(forward(node.client.invalidation_rx(), listener.clone(), move |changed| {
+    let forwarding = forward(node.client.invalidation_rx(), listener.clone(), move |changed| {
         let keys = changed.keys.iter().filter_map(|key| key.as_str()?.strip_prefix(&namespace));
         Event::Changed(keys.map(Into::into).collect())
-    }));
+    });
+    run_when_woken(forwarding.boxed(), tasks);
     async move {
         let id = text(&node.call(Command::new("CLIENT", ["ID"])).await?)?;
         primary
@@ -87,15 +93,37 @@ async fn forward<T: Clone>(
     event: impl Fn(T) -> Event,
 ) {
     loop {
-        // fred reads a whole burst in one turn, so this must not yield in the middle of it.
+        // To yield would be to wake itself, inside `PollOnWake`'s lock.
         match unconstrained(messages.recv()).await {
             Ok(message) => listener(event(message)),
-            Err(RecvError::Lagged(_)) => {
-                // The clearing covers all that is waiting.
-                messages = messages.resubscribe();
-                listener(Event::Gap);
-            }
+            Err(RecvError::Lagged(_)) => listener(Event::Gap),
             Err(RecvError::Closed) => return,
+        }
+    }
+}
+
+/// Runs `work` inside the call that wakes it, for as long as `tasks` lives.
+///
+/// fred reads a whole burst without yielding, and its channel drops what does not fit. A task
+/// would need room for the burst, which fred allocates nine times over: 11 MiB for 16,384
+/// messages. This way each message is handled during fred's `send`, and a burst waits in the
+/// socket. tokio holds none of the channel's locks while it wakes a receiver.
+fn run_when_woken(work: BoxFuture<'static, ()>, tasks: &mut Tasks) {
+    let work = Arc::new(Mutex::new(work.fuse()));
+    Arc::new(PollOnWake(Arc::downgrade(&work))).wake();
+    tasks.spawn(async move {
+        let _alive = work;
+        pending().await
+    });
+}
+
+struct PollOnWake(Weak<Mutex<Fuse<BoxFuture<'static, ()>>>>);
+
+impl Wake for PollOnWake {
+    fn wake(self: Arc<Self>) {
+        if let Some(work) = self.0.upgrade() {
+            let waker = Waker::from(self);
+            let _ = work.lock().poll_unpin(&mut Context::from_waker(&waker));
         }
     }
 }

@@ -40,22 +40,16 @@ impl Drop for Node {
 }
 
 impl Node {
-    /// `backlog` is how many pub/sub messages may wait before some are lost.
-    pub async fn connect(
-        login: &Login,
-        server: &Server,
-        backlog: usize,
-    ) -> Result<Self, StoreError> {
-        match Self::try_once(login, server, backlog).await {
+    pub async fn connect(login: &Login, server: &Server) -> Result<Self, StoreError> {
+        match Self::try_once(login, server).await {
             Err(error) => {
-                Self::try_once(login, &login.under_url_host(server, &error).ok_or(error)?, backlog)
-                    .await
+                Self::try_once(login, &login.under_url_host(server, &error).ok_or(error)?).await
             }
             node => node,
         }
     }
 
-    async fn try_once(login: &Login, server: &Server, backlog: usize) -> Result<Self, StoreError> {
+    async fn try_once(login: &Login, server: &Server) -> Result<Self, StoreError> {
         let (config, renew_at) = login.config_for(server).await?;
         let connection = ConnectionConfig {
             max_command_attempts: 1,
@@ -63,8 +57,8 @@ impl Node {
             tcp: TcpConfig { nodelay: Some(true), ..TcpConfig::default() },
             ..ConnectionConfig::default()
         };
-        let performance =
-            PerformanceConfig { broadcast_channel_capacity: backlog, ..Default::default() };
+        // `listen` takes each message before the next one is read.
+        let performance = PerformanceConfig { broadcast_channel_capacity: 1, ..Default::default() };
         let client = Client::new(config, Some(performance), Some(connection), None);
         let running = client.connect();
         let node = Self {

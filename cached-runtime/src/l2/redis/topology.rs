@@ -225,7 +225,7 @@ impl Topology {
     }
 
     pub async fn connect_to(&self, at: usize) -> Result<Node, StoreError> {
-        Node::connect(&self.target.login, &self.primaries[at].server, 1).await
+        Node::connect(&self.target.login, &self.primaries[at].server).await
     }
 }
 
@@ -238,7 +238,7 @@ async fn connect_all(
     let connect = async |server| {
         let too_late = async { sleep(STRAGGLERS.max(*first.wait().await)).await };
         tokio::select! {
-            node = Node::connect(&target.login, server, 1) => node.inspect(|_| _ = first.set(started.elapsed())),
+            node = Node::connect(&target.login, server) => node.inspect(|_| _ = first.set(started.elapsed())),
             () = too_late => Err(StoreError::outage(format!("{server}: no answer in time"))),
         }
     };
