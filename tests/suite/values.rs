@@ -7,6 +7,7 @@ use std::time::Duration;
 use cached_runtime::{Mode, two_level_cached};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use serde_json::value::RawValue;
 use test_servers::Redis;
 
 use crate::world::{Db, Runs, World, eventually, on, settle, spawn_on};
@@ -82,6 +83,57 @@ async fn serde_attributes_that_bincode_cannot_read() {
     assert!(
         travels!("values:options", Vec<Option<Option<u8>>>, vec![None, Some(None)], |v| v.clone())
     );
+}
+
+fn raw(text: &str) -> Box<RawValue> {
+    RawValue::from_string(text.into()).unwrap()
+}
+
+#[tokio::test]
+async fn raw_json_is_stored() {
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Unit;
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Column(Box<RawValue>);
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    struct Row {
+        column: Column,
+        optional: Option<Box<RawValue>>,
+        by_pair: HashMap<(u8, u8), Box<RawValue>>,
+        ratio: f32,
+        unit: Unit,
+        tagged: Tagged,
+    }
+    // JSON itself could hold none of `Some(null)`, a pair as a key, and an infinity.
+    fn row() -> Row {
+        Row {
+            column: Column(raw(r#"{"b": 1.50,  "a": []}"#)),
+            optional: Some(raw("null")),
+            by_pair: [((1, 2), raw("1e400"))].into(),
+            ratio: f32::INFINITY,
+            unit: Unit,
+            tagged: awkward().tagged,
+        }
+    }
+    assert!(travels!("values:raw", Box<RawValue>, raw("[1]"), |v| v.to_string()));
+    assert!(travels!("values:raw-row", Row, row(), |v| format!("{v:?}")));
+    assert!(travels!("values:raw-list", Vec<Row>, vec![row(); 200], |v| format!("{v:?}")));
+}
+
+#[tokio::test]
+async fn a_skipped_field_is_found_beside_raw_json_or_a_unit_struct() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Row<T>(T, #[serde(skip)] u64);
+    impl<T> std::fmt::Debug for Row<T> {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("***")
+        }
+    }
+    type Raw = Row<Box<RawValue>>;
+    type Marked = Row<std::marker::PhantomData<u8>>;
+
+    assert!(!travels!("values:raw-skip", Raw, Row(raw("[1]"), 2), |v| v.1));
+    assert!(!travels!("values:unit-skip", Marked, Row(Default::default(), 2), |v| v.1));
 }
 
 #[tokio::test]

@@ -74,6 +74,9 @@ mod compact {
 
 /// MessagePack with field names, in the mode that the most serde attributes survive.
 pub(super) mod named {
+    use rmp_serde::config::SerializerConfig;
+    use rmp_serde::decode::{Deserializer, ReadRefReader};
+
     use super::{Any, Arc, Storable, Value};
     use crate::codec::layout;
 
@@ -83,14 +86,20 @@ pub(super) mod named {
     }
 
     pub fn decode<T: Storable>(bytes: &[u8]) -> Option<Value> {
-        let mut input = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
-        Some(Arc::new(T::deserialize(&mut input).ok()?))
+        let value = T::deserialize(&mut reader(bytes))
+            .ok()
+            .or_else(|| layout::read_with_raw_json(&mut reader(bytes)))?;
+        Some(Arc::new(value))
     }
 
     pub fn has_hidden_field<T: Storable>(value: &dyn Any) -> bool {
         let mut bytes = Vec::new();
         encode::<T>(value, &mut bytes);
-        let mut input = rmp_serde::Deserializer::from_read_ref(&bytes).with_human_readable();
-        layout::has_hidden_field::<T>(&mut input)
+        layout::has_hidden_field::<T>(&mut reader(&bytes))
+    }
+
+    /// One type for every use, so that each value's `Deserialize` is compiled for no other.
+    fn reader(bytes: &[u8]) -> Deserializer<ReadRefReader<'_, [u8]>, impl SerializerConfig> {
+        Deserializer::from_read_ref(bytes).with_human_readable()
     }
 }

@@ -1,18 +1,24 @@
 //! Learns how a value lies in memory by deserializing it, which shows the real type of each field
 //! and item. That finds a `#[serde(skip)]` field, since its struct is larger than the fields that
 //! serde reads. It also gives the size of an item that serializes to little, such as `None`.
+//!
+//! The same reader gives serde_json's `RawValue` what it expects, which no binary format does.
 
 use std::any::type_name;
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::LazyLock;
 
 use parking_lot::RwLock;
+use serde::de::value::MapDeserializer;
 use serde::de::{
     Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
     VariantAccess, Visitor,
 };
+
+/// `RawValue` writes a map with this one key, but asks for a newtype of this name to read it.
+const RAW_JSON: &str = "$serde_json::private::RawValue";
 
 /// By the name of the type.
 static SIZES: LazyLock<RwLock<HashMap<&str, usize, foldhash::fast::RandomState>>> =
@@ -37,6 +43,13 @@ pub(super) fn has_hidden_field<'de, T: Deserialize<'de>>(input: impl Deserialize
     let found = Cell::new(false);
     let _ = T::deserialize(Watched::new(input, &found));
     found.get()
+}
+
+/// Slower than `T::deserialize`, but it also reads a `RawValue`, at any depth.
+pub(super) fn read_with_raw_json<'de, T: Deserialize<'de>>(
+    input: impl Deserializer<'de>,
+) -> Option<T> {
+    T::deserialize(Watched::new(input, &Cell::default())).ok()
 }
 
 /// Stands in for each of serde's reading traits, to see the sizes that pass through them.
@@ -87,7 +100,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Watched<'_, D> {
     with_visitor! {
         deserialize_any();
         deserialize_option();
-        deserialize_newtype_struct(name: Name);
+        deserialize_unit_struct(name: Name);
         deserialize_tuple_struct(name: Name, len: usize) => len;
         deserialize_struct(name: Name, fields: &'static [Name]) => fields.len();
         deserialize_enum(name: Name, variants: &'static [Name]);
@@ -95,9 +108,21 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Watched<'_, D> {
         deserialize_u128();
     }
 
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: Name,
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        if name == RAW_JSON {
+            let pairs = BTreeMap::<String, String>::deserialize(self.inner)?;
+            return visitor.visit_map(MapDeserializer::new(pairs.into_iter()));
+        }
+        self.inner.deserialize_newtype_struct(name, Watched::new(visitor, self.found))
+    }
+
     serde::forward_to_deserialize_any! {
         bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf
-        unit unit_struct seq tuple map identifier ignored_any
+        unit seq tuple map identifier ignored_any
     }
 }
 
