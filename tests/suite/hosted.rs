@@ -158,6 +158,53 @@ async fn a_proxy_with_no_pub_sub_is_refused() {
     );
 }
 
+/// Answers with `error` each command that has an argument starting with `key`.
+fn refusing(redis: &Redis, key: &'static str, error: String) -> Front {
+    let error: &str = error.leak();
+    Front::to(redis, move |words| {
+        words.iter().any(|word| word.starts_with(key.as_bytes())).then_some(error)
+    })
+}
+
+#[tokio::test]
+async fn a_key_that_an_acl_refusal_quotes_is_not_taken_for_its_code() {
+    let redis = Redis::start();
+    for key in ["ROOM:1", "READONLY:1", "MISCONF:1", "it's OOM 'now'"] {
+        let error = format!("NOPERM User app has no permissions to access the '{key}' key");
+        let front = refusing(&redis, key, error);
+        let cache = patient(&front.url()).build().await.unwrap();
+        assert_eq!(cache.invalidate(key).await, Invalidation::Done, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_refusal_of_the_key_itself_excuses_a_delete() {
+    let redis = Redis::start();
+    for error in [
+        "NOPERM User keyring has no permissions to run the 'evalsha' command",
+        "NOPERM User app has no permissions to access the 'cached:monkey:0' channel",
+        "ERR the shard of the key 'NOPERM:1' is busy",
+    ] {
+        let front = refusing(&redis, "NOPERM:1", error.into());
+        let cache = patient(&front.url()).build().await.unwrap();
+        assert_eq!(cache.invalidate("NOPERM:1").await, Invalidation::Queued, "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_an_outage_quotes_makes_it_neither_a_mistake_nor_a_cluster() {
+    let redis = Redis::start();
+    for namespace in ["CLUSTERDOWN", "denied", "removed items", "CROSSSLOT"] {
+        for quote in ['\'', '`', '"'] {
+            let error = format!("ERR can't reach the shard (key={quote}{namespace}:1{quote})");
+            let front = refusing(&redis, namespace, error);
+            let cache = patient(&front.url()).namespace(namespace).build().await.unwrap();
+            assert!(cache.stats().l2_problem.unwrap().contains("ERR"), "{}", cache.stats());
+            assert_eq!(redis.calls("cluster|nodes") + redis.calls("cluster"), 0, "{namespace}");
+        }
+    }
+}
+
 #[tokio::test]
 async fn a_unix_socket() {
     let folder = tempfile::tempdir().unwrap();

@@ -9,7 +9,7 @@ use futures_util::future::select_ok;
 use tokio::time::sleep;
 
 use super::command::{Command, number, pair, text};
-use super::error::error_in;
+use super::error::{error_in, unquoted};
 use super::node::Node;
 use super::target::{Layout, Target};
 use crate::l2::{PROBE, StoreError};
@@ -76,7 +76,7 @@ async fn examine(source: Node, target: &Target, prefix: &str) -> Result<Found, S
     let probes = [Command::new("EVAL", ["return 1", "2", &a, &b]), Command::new("MGET", [&a, &b])];
     let answers = source.pipeline(probes.into_iter()).await?;
     let has_slots = |answer| {
-        error_in(answer).is_some_and(|error| {
+        error_in(answer).map(unquoted).is_some_and(|error| {
             ["CROSSSLOT", "MOVED", "ASK ", "CLUSTERDOWN"].iter().any(|code| error.contains(code))
         })
     };

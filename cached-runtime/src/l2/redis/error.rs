@@ -53,12 +53,28 @@ pub(super) fn accepted(answer: Frame) -> Result<Frame, StoreError> {
     }
 }
 
+/// `reply` without what it quotes, which may be a key and so says nothing about the error.
+/// A key may itself hold quotes, so everything from the first quote to the last is left out.
+pub(super) fn unquoted(reply: &str) -> String {
+    const QUOTES: [char; 3] = ['\'', '"', '`'];
+    // The apostrophe in "can't" opens nothing.
+    let opens = |at: &usize| !reply[..*at].ends_with(char::is_alphanumeric);
+    let Some(start) = reply.match_indices(QUOTES).map(|(at, _)| at).find(opens) else {
+        return reply.to_owned();
+    };
+    let after = reply[start + 1..].rsplit_once(QUOTES).map_or("", |(_, after)| after);
+    [&reply[..start], after].concat()
+}
+
 /// An error reply. It may quote a key, so only its code is fit for the log.
 pub(super) fn refusal(reply: &str) -> StoreError {
-    let known = ADVICE.into_iter().find(|(code, _)| reply.contains(code));
-    let code = known.map(|known| known.0).or(reply.split(' ').next()).unwrap_or_default();
+    let words = unquoted(reply);
+    // The earliest, since a user's name may follow the code without quotes.
+    let codes = ADVICE.into_iter().filter(|(code, _)| words.contains(code));
+    let known = codes.min_by_key(|(code, _)| words.find(code));
+    let code = known.map(|known| known.0).or(words.split(' ').next()).unwrap_or_default();
     let advice = known.map(|known| format!("; {}", known.1)).unwrap_or_default();
-    let lower = reply.to_ascii_lowercase();
+    let lower = words.to_ascii_lowercase();
     StoreError {
         is_permanent: MISTAKES.iter().any(|mistake| lower.contains(mistake)),
         detail: format!("Redis said: {reply}{advice}").into(),

@@ -152,7 +152,10 @@ async fn replication_id(node: &Node) -> Option<String> {
 }
 
 fn forbids_a_key(error: &StoreError) -> bool {
-    error.summary.ends_with("NOPERM") && error.detail.contains("key")
+    let words = super::error::unquoted(&error.detail);
+    // The user's name comes before this word, and what was refused comes after it.
+    let refused = words.rsplit("permission").next().unwrap_or_default();
+    error.summary.ends_with("NOPERM") && refused.contains("key")
 }
 
 async fn report_end(subscribers: Arc<Subscribers>, listener: Listener) {
