@@ -1,21 +1,31 @@
 //! `rediss://` URLs, on real servers.
 
+use std::net::TcpListener;
+use std::sync::Arc;
+
 use cached_runtime::{Breaker, Cache};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedKey, IsCa, Issuer, KeyPair};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::sign::SingleCertAndKey;
 use tempfile::TempDir;
 use test_servers::{Cluster, Port, Redis};
 
 use crate::deployments::assert_works;
 use crate::world::{Db, patient};
 
+/// Each holds an X.509 v1 certificate and its key. rcgen makes only v3.
+const V1_EC: &str = include_str!("certificates/v1-ec.pem");
+const V1_RSA: &str = include_str!("certificates/v1-rsa.pem");
+
 /// A server's settings for a TLS port. It trusts `authority`.
 fn settings(own: &CertifiedKey<KeyPair>, authority: &str, port: &Port) -> (String, TempDir) {
+    settings_from_pem(&own.cert.pem(), &own.signing_key.serialize_pem(), authority, port)
+}
+
+fn settings_from_pem(cert: &str, key: &str, authority: &str, port: &Port) -> (String, TempDir) {
     let directory = tempfile::tempdir().unwrap();
-    let files = [
-        ("cert", own.cert.pem()),
-        ("ca-cert", authority.into()),
-        ("key", own.signing_key.serialize_pem()),
-    ];
+    let files = [("cert", cert), ("ca-cert", authority), ("key", key)];
     let lines = files.map(|(name, pem)| {
         std::fs::write(directory.path().join(name), pem).unwrap();
         format!("tls-{name}-file {}\n", directory.path().join(name).display())
@@ -101,6 +111,59 @@ async fn exactly_the_servers_own_certificate_can_be_trusted() {
         assert_works(patient(&url).tls_ca(own.cert.pem())).await;
         let error = patient(&url).tls_ca(wrong.cert.pem()).build().await.unwrap_err();
         assert!(error.to_string().contains("InvalidCertificate"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn the_servers_own_certificate_may_be_of_version_1() {
+    for (own, other) in [(V1_EC, V1_RSA), (V1_RSA, V1_EC)] {
+        for protocol in ["TLSv1.2", "TLSv1.3"] {
+            let port = Port::reserve();
+            let (tls, _files) = settings_from_pem(own, own, own, &port);
+            let _redis = Redis::with(&[&tls, &format!("tls-protocols {protocol}")]);
+            let url = format!("rediss://127.0.0.1:{port}");
+            assert_works(patient(&url).tls_ca(own)).await;
+            let error = patient(&url).tls_ca(other).build().await.unwrap_err();
+            assert!(error.to_string().contains("InvalidCertificate"), "{error}");
+        }
+    }
+}
+
+/// On the curve of `V1_EC`, so that only the signature can be wrong.
+fn p256_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
+/// The URL of a server that shows `pem` in one handshake, and signs with another key.
+fn without_the_key(pem: &str, protocol: &'static rustls::SupportedProtocolVersion) -> String {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let key = p256_key().serialize_der().try_into().unwrap();
+    let key = provider.key_provider.load_private_key(key).unwrap();
+    let chain = vec![CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()];
+    let shown = SingleCertAndKey::from(rustls::sign::CertifiedKey::new(chain, key));
+    let config = rustls::ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[protocol])
+        .unwrap()
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(shown));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("rediss://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut server = rustls::ServerConnection::new(config.into()).unwrap();
+        server.complete_io(&mut listener.accept().unwrap().0)
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_server_must_have_the_key_of_its_own_certificate() {
+    let v3 = CertificateParams::default().self_signed(&p256_key()).unwrap().pem();
+    for pem in [&v3, V1_EC] {
+        for protocol in [&rustls::version::TLS12, &rustls::version::TLS13] {
+            let url = without_the_key(pem, protocol);
+            let error = patient(&url).tls_ca(pem).build().await.unwrap_err();
+            assert!(error.to_string().contains("BadSignature"), "{error}");
+        }
     }
 }
 

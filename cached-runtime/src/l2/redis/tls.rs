@@ -59,10 +59,12 @@ impl Tls {
         let usual =
             WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
         let pinned = if let Self::Authority(_) = self { certificates } else { Vec::new() };
+        let algorithms = provider.signature_verification_algorithms;
+        let verifier = super::pinning::Pinning { pinned, usual, algorithms };
         Ok(rustls::ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(super::pinning::Pinning { pinned, usual }))
+            .with_custom_certificate_verifier(Arc::new(verifier))
             .with_no_client_auth())
     }
 }
