@@ -81,6 +81,11 @@ async fn one_line_for_each_change_and_no_secrets() {
         .unwrap()
         .install_recorder()
         .unwrap();
+    let metrics_0_24 = prometheus_on_metrics_0_24::PrometheusBuilder::new()
+        .set_buckets(&[0.001, 1.0])
+        .unwrap()
+        .install_recorder()
+        .unwrap();
     let calls = async |from: usize, bytes| {
         for n in from..from + 20 {
             product(format!("secret key {n}"), bytes).await;
@@ -131,17 +136,15 @@ async fn one_line_for_each_change_and_no_secrets() {
             .contains(r#"cache_loads_total{cache="shop",template="pms:product:<name>"} 60"#)
     })
     .await;
-    assert!(
-        metrics
-            .render()
-            .contains(r#"cache_l1_hits_total{cache="shop",template="pms:product:<name>"} 20"#)
-    );
     for line in [
         "# HELP cache_l1_bytes Their estimated size",
         "# HELP cache_loads_total Runs of the loader.",
+        r#"cache_l1_hits_total{cache="shop",template="pms:product:<name>"} 20"#,
+        r#"cache_breaker_open{cache="shop"}"#,
         r#"cache_load_duration_seconds_bucket{cache="shop",template="pms:product:<name>",le="+Inf"} 60"#,
     ] {
         assert!(metrics.render().contains(line), "{}", metrics.render());
+        assert!(metrics_0_24.render().contains(line), "0.24: {}", metrics_0_24.render());
     }
 
     cache.set_verify(1.0).unwrap();
