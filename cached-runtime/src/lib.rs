@@ -35,7 +35,8 @@
 //! | `json` | yes | `codec = "json"`. |
 //! | `tls` | no | `rediss://` URLs, through rustls. |
 //! | `known-keys` | no | `Cache::known_keys`, a Bloom filter of the keys that exist. |
-//! | `metrics` | no | [`Cache::stats`] through the `metrics` facade. |
+//! | `metrics` | no | [`Cache::stats`] through the `metrics` facade, version 0.25. |
+//! | `metrics-0-24` | no | The same, also for exporters that are built on `metrics` 0.24. |
 //! | `sqlx` | no | Caches a reader whose sqlx 0.9 connection is in no transaction. `cached-sqlx` turns it on. |
 
 #![warn(missing_docs)]

@@ -93,5 +93,10 @@ async fn a_database_number_as_a_parameter() {
     let (redis, db) = (Redis::start(), crate::world::Db::with_rows(1));
     let cache = patient(&format!("{}?db=4&ssl=false", redis.url())).build().await.unwrap();
     db.read(&cache, 0).await;
-    assert!(redis.info("db4").starts_with("keys=") && redis.info("db0").is_empty());
+    let exists = redis.command(&[
+        "EVAL",
+        "redis.call('SELECT', 4) return redis.call('EXISTS', 'row:0')",
+        "0",
+    ]);
+    assert!(exists == "1" && redis.info("db0").is_empty());
 }
