@@ -1,12 +1,14 @@
 //! What a function is given that could be a database connection.
 
-use proc_macro2::{Span, TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote};
-use syn::{Expr, Ident, Member};
+use syn::parse::{ParseStream, Parser};
+use syn::visit_mut::{self, VisitMut};
+use syn::{Attribute, Expr, Ident, Member};
 
 use crate::function::Function;
 use crate::tokens::renamed;
-use crate::uses::uses_in;
+use crate::uses::{Use, uses_in};
 
 /// `self`, an argument, or a field of either.
 pub struct Input<'a> {
@@ -24,8 +26,10 @@ impl Function {
         let mut inputs = Vec::new();
         for (root, cfg) in receiver.into_iter().chain(arguments) {
             let uses = code.iter().flat_map(|code| uses_in(code, &root));
-            let mut paths = Vec::from_iter(uses.map(|found| found.plain_fields));
-            paths.push(Vec::new());
+            let mut paths = vec![Vec::new()];
+            for Use { plain_fields, .. } in uses {
+                paths.extend((1..=plain_fields.len()).map(|len| plain_fields[..len].to_vec()));
+            }
             let mut spellings = Vec::new();
             for path in paths {
                 let place = place(&root, &path);
@@ -38,26 +42,50 @@ impl Function {
         inputs
     }
 
-    /// `None` if some of it is under `#[cfg]`, and so may name a field that does not exist.
+    /// The body, less what is under `#[cfg]` and so may name a field that does not exist.
     fn searchable_code(&self) -> Option<Expr> {
-        let code = self.code()?.into_token_stream();
-        if has_cfg(code.clone()) {
-            return None;
-        }
         // `#[async_trait]` renames `self`.
-        syn::parse2(renamed(code, "__self", &Ident::new("self", Span::call_site()))).ok()
+        let receiver = Ident::new("self", Span::call_site());
+        let mut code =
+            syn::parse2(renamed(self.code()?.into_token_stream(), "__self", &receiver)).ok()?;
+        RemoveConditional.visit_expr_mut(&mut code);
+        Some(code)
     }
+}
+
+struct RemoveConditional;
+
+impl VisitMut for RemoveConditional {
+    fn visit_block_mut(&mut self, block: &mut syn::Block) {
+        block.stmts.retain(|statement| !is_conditional(statement));
+        visit_mut::visit_block_mut(self, block);
+    }
+
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        match expr {
+            _ if is_conditional(expr) => *expr = syn::parse_quote!(()),
+            Expr::Match(choice) => choice.arms.retain(|arm| !is_conditional(arm)),
+            Expr::Struct(literal) => {
+                let fields = std::mem::take(&mut literal.fields).into_iter();
+                literal.fields = fields.filter(|field| !is_conditional(field)).collect();
+            }
+            _ => {}
+        }
+        visit_mut::visit_expr_mut(self, expr);
+    }
+}
+
+fn is_conditional(code: &impl ToTokens) -> bool {
+    let attributes = |input: ParseStream<'_>| {
+        let attributes = input.call(Attribute::parse_outer)?;
+        input.parse::<TokenStream>().map(|_| attributes)
+    };
+    let attributes = attributes.parse2(code.to_token_stream()).unwrap_or_default();
+    attributes.iter().any(|attribute| attribute.path().is_ident("cfg"))
 }
 
 fn place(root: &Ident, fields: &[Member]) -> TokenStream {
     quote!(#root #(.#fields)*)
-}
-
-fn has_cfg(tokens: TokenStream) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Group(group) => has_cfg(group.stream()),
-        other => other.to_string().starts_with("cfg"),
-    })
 }
 
 /// An array of the names of their types.

@@ -45,6 +45,20 @@ pub fn uses_in(code: &Expr, argument: &Ident) -> Vec<Use> {
     finder.found
 }
 
+/// The fields in `.a.b.method()`.
+fn leading_fields(mut tokens: &[TokenTree]) -> Vec<Member> {
+    let mut fields = Vec::new();
+    while let [TokenTree::Punct(dot), name, rest @ ..] = tokens
+        && dot.as_char() == '.'
+        && let Ok(field) = syn::parse2(name.to_token_stream())
+        && !rest.first().is_some_and(|next| next.to_string().starts_with(['(', ':']))
+    {
+        fields.push(field);
+        tokens = rest;
+    }
+    fields
+}
+
 fn is_plain(expr: &Expr) -> bool {
     match expr {
         Expr::Field(field) => is_plain(&field.base),
@@ -100,7 +114,11 @@ impl Finder<'_> {
             Pat::Wild(_) => {}
             Pat::Struct(pattern) => pattern.fields.iter().for_each(|field| {
                 let fields = [source.fields.clone(), vec![field_name(&field.member)]].concat();
-                let plain_fields = source.plain_fields.clone();
+                let mut plain_fields = source.plain_fields.clone();
+                // A longer path may be an enum's variant, whose fields have no such spelling.
+                if pattern.path.segments.len() == 1 && plain_fields.len() == source.fields.len() {
+                    plain_fields.push(field.member.clone());
+                }
                 self.destructure(
                     &field.pat,
                     Use { fields, plain_fields, getter: None, span: source.span },
@@ -125,12 +143,11 @@ impl Finder<'_> {
                     let pairs = tokens[at + 1..].chunks_exact(2);
                     let fields = pairs.take_while(|pair| is_dot(&pair[0]));
                     let fields = fields.map(|pair| pair[1].to_string()).collect();
-                    self.found.push(Use {
-                        fields,
-                        plain_fields: Vec::new(),
-                        getter: None,
-                        span: token.span(),
-                    });
+                    let plain_fields = match token {
+                        TokenTree::Ident(_) => leading_fields(&tokens[at + 1..]),
+                        _ => Vec::new(),
+                    };
+                    self.found.push(Use { fields, plain_fields, getter: None, span: token.span() });
                 }
                 _ => {}
             }
@@ -204,6 +221,10 @@ impl Visit<'_> for Finder<'_> {
     }
 
     fn visit_item_fn(&mut self, _: &syn::ItemFn) {}
+
+    fn visit_item_impl(&mut self, _: &syn::ItemImpl) {}
+
+    fn visit_item_trait(&mut self, _: &syn::ItemTrait) {}
 
     fn visit_macro(&mut self, call: &syn::Macro) {
         let Ok(inputs) = call.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated)

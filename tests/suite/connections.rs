@@ -136,3 +136,51 @@ async fn only_what_may_be_a_connection_goes_uncached() {
     }
     assert_eq!(runs.map(|runs| runs.get()), [2, 1, 1]);
 }
+
+#[tokio::test]
+async fn a_connection_in_a_field_is_found_however_the_body_names_it() {
+    struct Transaction(Runs);
+    struct Work {
+        tx: Transaction,
+        cfg: usize,
+    }
+    impl cached_runtime::SingleSource for Work {}
+    impl Work {
+        #[two_level_cached(key = "own:beside-cfg", l1_ttl = "5m", l2_ttl = "30m")]
+        async fn beside_cfg(&self) -> usize {
+            struct Row(usize);
+            impl Row {
+                fn get(&self) -> usize {
+                    self.0
+                }
+            }
+            #[cfg(any())]
+            self.absent.bump();
+            let runs = &self.tx;
+            Row(runs.0.bump()).get() * self.cfg
+        }
+
+        #[two_level_cached(key = "own:in-a-macro", l1_ttl = "5m", l2_ttl = "30m")]
+        async fn in_a_macro(&self) -> usize {
+            tokio::select! { runs = async { self.tx.0.bump() } => runs }
+        }
+
+        #[two_level_cached(key = "own:in-a-pattern", l1_ttl = "5m", l2_ttl = "30m")]
+        async fn in_a_pattern(&self) -> usize {
+            let Self { tx, .. } = self;
+            tx.0.bump()
+        }
+    }
+    let (cache, work) = (
+        Cache::builder().build().await.unwrap(),
+        Work { tx: Transaction(Runs::default()), cfg: 1 },
+    );
+    for _ in 0..2 {
+        cache
+            .scope(async {
+                (work.beside_cfg().await, work.in_a_macro().await, work.in_a_pattern().await)
+            })
+            .await;
+    }
+    assert_eq!(work.tx.0.get(), 6);
+}

@@ -87,3 +87,14 @@ async fn an_ordinary_failover_keeps_the_warm_cache() {
     warm(&on(&replica).await, &db).await;
     assert_eq!(db.queries(), 2);
 }
+
+#[tokio::test]
+async fn a_replica_that_is_far_behind_serves_nothing_old_to_a_new_instance() {
+    let ((primary, replica), db) = (primary_and_replica().await, Db::with_rows(3));
+    warm(&on(&primary).await, &db).await;
+    eventually("it has the rows", async || replica.keys().len() == 2).await;
+    replica.command(&["REPLICAOF", "NO", "ONE"]);
+    sleep(secs(4)).await;
+    write_and_leave(&primary, &db).await;
+    assert_eq!(db.read(&on(&replica).await, 1).await, Some(11));
+}

@@ -116,9 +116,16 @@ async fn with_no_cache_installed_a_plain_tasks_eviction_is_not_lost() {
 async fn a_plain_spawn_in_a_loader_is_part_of_its_load() {
     #[two_level_cached(key = "tasks:plain", l1_ttl = "1m", l2_ttl = "1m", skip(db))]
     async fn sum(db: &Db) -> u64 {
+        struct Jobs;
+        impl Jobs {
+            fn spawn(&self, name: &str) {
+                assert_eq!(name, "1");
+            }
+        }
+        Jobs.spawn(1.to_string().as_str());
         let mut set = tokio::task::JoinSet::new();
         set.spawn(db.clone().row(1));
-        let (second,) = tokio::join!(tokio::spawn(db.clone().row(2)));
+        let (second,) = tokio::join!(tokio::spawn::<_>(db.clone().row(2)));
         let third = [db.clone().row(3)].map(tokio::spawn).into_iter().next().unwrap();
         let zero = std::thread::scope(|threads| threads.spawn(|| 0).join().unwrap());
         let rows = [set.join_all().await.remove(0), second.unwrap(), third.await.unwrap()];

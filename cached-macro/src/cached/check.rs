@@ -11,6 +11,7 @@ use super::Cached;
 use super::options::{enabled, may_be_on};
 use crate::function::Argument;
 use crate::options::{Time, Ttl};
+use crate::spawns::check_join_sets;
 
 pub(super) fn error(span: Span, message: impl std::fmt::Display) -> Error {
     Error::custom(message).with_span(&span)
@@ -38,6 +39,7 @@ impl Cached<'_> {
                 "the cache must know the value's type; name it in place of `impl Trait`",
             ));
         }
+        errors.extend(check_join_sets(&self.function.body));
         errors.extend(self.times());
         errors.extend(self.combinations());
         errors.extend(self.batch());

@@ -20,7 +20,7 @@ pub mod traits {
         Debugged as _, Hashable as _, Indistinct as _, Plain as _, Unserializable as _,
     };
     pub use super::{Ends as _, MayBeEmpty as _, MayCompare as _, MaySerialize as _, Returns as _};
-    pub use super::{MayBeOpen as _, Referred as _};
+    pub use super::{MayBeOpen as _, MayInherit as _, Referred as _};
 }
 
 pub struct Probe<T: ?Sized>(PhantomData<fn(&T)>);

@@ -15,19 +15,25 @@ const ENDINGS: [&str; 8] = [
 /// SeaORM's pool.
 const POOL_NAMED_AS_A_CONNECTION: &str = "::DatabaseConnection";
 
+/// Types whose type arguments only say what they hand out or carry.
+const CARRIERS: [&str; 4] = ["Pool<", "Sender<", "Receiver<", "Collection<"];
+
 /// Whether this type is a connection or a transaction, or wraps one. A pool is neither.
 pub(crate) fn is_connection(name: &str) -> bool {
-    // Inside a pool's type arguments, a connection only says what the pool holds.
-    let mut depth_in_pool = 0;
+    let mut depth_in_carrier = 0;
     for piece in name.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c)) {
-        if piece.ends_with("Pool<") || (depth_in_pool > 0 && piece.ends_with('<')) {
-            depth_in_pool += 1;
-        } else if depth_in_pool > 0 {
-            depth_in_pool -= usize::from(piece.ends_with('>'));
+        let is_carrier = CARRIERS.iter().any(|carrier| piece.ends_with(carrier));
+        if is_carrier || (depth_in_carrier > 0 && piece.ends_with('<')) {
+            depth_in_carrier += 1;
+        } else if depth_in_carrier > 0 {
+            depth_in_carrier -= usize::from(piece.ends_with('>'));
         } else {
             let path = piece.trim_end_matches(|c: char| !c.is_alphanumeric());
             let is_named_so = ENDINGS.iter().any(|ending| path.ends_with(ending));
-            if is_named_so && !path.ends_with(POOL_NAMED_AS_A_CONNECTION) {
+            if is_named_so
+                && !path.ends_with(POOL_NAMED_AS_A_CONNECTION)
+                && !path.starts_with("redis::")
+            {
                 return true;
             }
         }
@@ -68,6 +74,8 @@ mod tests {
             "alloc::sync::Arc<sea_orm::database::db_connection::DatabaseConnection>",
             "&r2d2::Pool<diesel::r2d2::ConnectionManager<diesel::pg::connection::PgConnection>>",
             "&mut app::Repository",
+            "tokio::sync::mpsc::unbounded::UnboundedSender<app::Transaction>",
+            "redis::aio::multiplexed_connection::MultiplexedConnection",
             "&app::transaction::Service",
         ] {
             assert!(!is_connection(name), "{name}");

@@ -59,6 +59,8 @@ impl Invalidator {
             (Some(stored), Some(seen), _) if stored.time + ORDINARY_LOSS_MS < seen.time => true,
             (Some(stored), ..) if stored.server == now.server => false,
             (Some(stored), Some(seen), Look::Later) if stored == seen => false,
+            // With no earlier beat to compare, a silence could hide any loss.
+            (Some(stored), None, _) if stored.time + ORDINARY_LOSS_MS < now.time => true,
             // A replica was running when it got the beat. A server that was not has read it from a disk.
             (Some(stored), ..) => process.is_some_and(|process| {
                 stored.time + millis(process.started.elapsed()) <= now.time + CLOCK_ERROR
