@@ -71,6 +71,7 @@ mod stats;
 mod cause;
 mod clock;
 mod debug_text;
+mod jobs;
 mod liveness;
 mod walk;
 

@@ -11,7 +11,7 @@ pub async fn invalidate_rendered(cache: &Cache, keys: Vec<Key>, prefixes: Vec<Ke
     let mut targets = Targets { keys, prefixes };
     targets.dedup();
     let invalidator = &cache.running_instance().invalidator;
-    let is_confirmed = invalidator.confirmed(invalidator.submit(&targets)).await;
+    let is_confirmed = invalidator.confirmed(invalidator.submit(&targets, Owed::default())).await;
     if is_confirmed {
         invalidator.repeat(&targets, Owed { again_after: AGAIN_AFTER, ..Owed::default() });
     }

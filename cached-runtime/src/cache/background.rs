@@ -7,8 +7,9 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Handle, RuntimeFlavor};
 use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::function::FOREVER;
 use crate::invalidation::Targets;
 use crate::key::Key;
 use crate::l2::{Connection, StoreError, Supervisor};
@@ -122,24 +123,25 @@ impl Background {
     }
 
     pub fn stats(&self) -> Stats {
-        let is_whole = self.instance.l2.client().is_some_and(|client| client.is_whole());
+        let is_whole = self.instance.l2.is_whole();
         Stats {
             families: self.instance.family_stats(),
             breaker: if is_whole { Breaker::Closed } else { Breaker::Open },
             l2_problem: (!is_whole).then(|| self.supervisor.problem()),
-            queued_invalidations: self.instance.invalidator.journal.lock().queued(),
+            queued_invalidations: self.instance.invalidator.unconfirmed_count(),
         }
     }
 
     pub async fn flush(&self) -> Result<(), Undelivered> {
         let invalidator = &self.instance.invalidator;
-        let (now, last_repeat) = (Instant::now(), invalidator.repeats.lock().last_due());
+        let now = Instant::now();
         let delivering = async {
-            if let Some(due) = last_repeat {
-                sleep_until(due.min(now + REPEATS_WITHIN)).await;
+            let last_repeat = invalidator.time_to_last_repeat();
+            if !last_repeat.is_zero() {
+                sleep(last_repeat.min(REPEATS_WITHIN)).await;
             }
-            invalidator.submit_repeats(true);
-            let Targets { keys, prefixes } = invalidator.journal.lock().unconfirmed();
+            invalidator.submit_repeats(FOREVER);
+            let Targets { keys, prefixes } = invalidator.unconfirmed();
             for name in keys.iter().chain(&prefixes) {
                 while invalidator.is_pending(name) {
                     sleep(TICK / 20).await;
@@ -149,11 +151,13 @@ impl Background {
         let filling = timeout(FLUSH_WITHIN, self.instance.finish_fills());
         let delivered = tokio::join!(timeout(FLUSH_WITHIN, delivering), filling).0;
         // Or another instance would take this one for dead, and repeat its last writes.
-        if let Some(client) = self.instance.l2.client() {
+        if let Some(client) = self.instance.l2.client()
+            && !client.session.is_in_process()
+        {
             let _ = timeout_at(now + FLUSH_WITHIN, invalidator.renew_record(&client)).await;
         }
         delivered.map_err(|_| {
-            let Targets { keys, prefixes } = invalidator.journal.lock().unconfirmed();
+            let Targets { keys, prefixes } = invalidator.unconfirmed();
             let [keys, prefixes] =
                 [keys, prefixes].map(|names| names.into_iter().map(Key).collect());
             Undelivered { keys, prefixes }
@@ -164,14 +168,17 @@ impl Background {
         let (Instance { l2, invalidator, .. }, mut work) = (&*self.instance, 0);
         loop {
             sleep(TICK).await;
-            let (confirmed, queued) = invalidator.journal.lock().counts();
+            let (confirmed, queued) =
+                (invalidator.confirmed_count(), invalidator.unconfirmed_count());
             let before = std::mem::replace(&mut work, self.instance.calls() + confirmed);
             let may_rest = l2
                 .client()
                 .is_some_and(|client| client.is_whole() && !client.session.is_in_process());
-            l2.activity.note(work != before || queued > 0 || !may_rest);
+            if work != before || queued > 0 || !may_rest {
+                l2.activity.note();
+            }
             self.instance.leases.maintain();
-            self.instance.invalidator.submit_repeats(false);
+            self.instance.invalidator.submit_repeats(Duration::ZERO);
             #[cfg(feature = "metrics")]
             if self.instance.exporter.is_due() {
                 self.instance.attach_histograms();

@@ -230,7 +230,8 @@ impl CacheBuilder {
         self.check()?;
         let namespace = self.namespace.trim_end_matches(':');
         let prefix = if namespace.is_empty() { String::new() } else { format!("{namespace}:") };
-        let activity = Activity::new(self.idle_interval, !self.client_tracking);
+        // With key tracking, the heartbeat is what finds a `FLUSHALL`.
+        let activity = Activity::new((!self.client_tracking).then_some(self.idle_interval));
         let (l1, l2) = (
             Arc::new(L1::new(self.l1_capacity, self.l1_max_entry)),
             ClientSlot::new(self.timeout, activity),

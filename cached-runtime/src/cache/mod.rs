@@ -30,7 +30,7 @@ pub use write_scope::write_scope;
 pub(crate) use write_scope::{Deferred, WriteScope};
 
 use crate::function::other_spellings;
-use crate::invalidation::Targets;
+use crate::invalidation::{Owed, Targets};
 use crate::key::{Key, Name};
 use crate::l1::L1;
 use crate::miss::{Instance, Mode};
@@ -93,7 +93,7 @@ impl Cache {
         keys: impl IntoIterator<Item = K>,
     ) -> impl Future<Output = Invalidation> + Send {
         let keys = keys.into_iter().flat_map(|key| self.spellings(key.into(), false)).collect();
-        self.invalidate_targets(Targets { keys, prefixes: Vec::new() })
+        self.invalidate_targets(Targets::keys(keys))
     }
 
     /// Invalidates every name that starts with `prefix`, taken as plain text.
@@ -126,7 +126,7 @@ impl Cache {
             return Invalidation::Deferred;
         }
         let invalidator = &self.running_instance().invalidator;
-        if invalidator.confirmed(invalidator.submit(&targets)).await {
+        if invalidator.confirmed(invalidator.submit(&targets, Owed::default())).await {
             Invalidation::Done
         } else {
             Invalidation::Queued

@@ -5,12 +5,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::Cache;
-use crate::invalidation::{MAX_KEYS, OpenWrite, Owed, Receipt, Targets};
+use crate::invalidation::{MAX_NAMES, OpenWrite, Owed, Receipt, Targets};
 use crate::l1::SlowPathGuard;
 
 tokio::task_local! {
@@ -40,22 +39,20 @@ impl Held {
     fn add(&mut self, more: Self) {
         self.targets.extend(more.targets);
         self.writes.extend(more.writes);
-        if self.targets.len() > MAX_KEYS {
+        if self.targets.len() > MAX_NAMES {
             self.targets.dedup();
-            if self.targets.len() > MAX_KEYS / 2 {
+            if self.targets.len() > MAX_NAMES / 2 {
                 self.targets = std::mem::take(&mut self.targets).widened();
             }
             let invalidator = &self.cache.instance().invalidator;
-            self.writes =
-                Vec::from_iter(invalidator.open_write(&self.targets, self.owed.again_after));
+            self.writes = vec![invalidator.open_write(&self.targets, self.owed.again_after)];
         }
     }
 
     /// Gives what is worth waiting for.
     fn submit(self) -> Option<(Cache, Receipt)> {
         let invalidator = &self.cache.running_instance().invalidator;
-        invalidator.repeat(&self.targets, self.owed);
-        let receipt = invalidator.submit(&self.targets);
+        let receipt = invalidator.submit(&self.targets, self.owed);
         (!self.writes.iter().any(OpenWrite::went_unanswered)).then_some((self.cache, receipt))
     }
 }
@@ -93,16 +90,18 @@ impl Deferred {
         again_after: Duration,
     ) -> impl Future<Output = ()> + use<> {
         let write = cache.running_instance().invalidator.open_write(&targets, again_after);
-        let recorded = OptionFuture::from(write.as_ref().map(OpenWrite::recorded));
+        let recorded = write.recorded();
         let held = Held {
             cache: cache.clone(),
             targets,
             owed: Owed { again_after, ..Owed::default() },
-            writes: write.into_iter().collect(),
+            writes: vec![write],
         };
         // The scope may just have ended, in another task.
-        self.hold(held).map(|held| held.submit());
-        recorded.map(drop)
+        if let Some(held) = self.hold(held) {
+            held.submit();
+        }
+        recorded
     }
 
     /// Gives `new` back if this scope, and all round it, have ended.

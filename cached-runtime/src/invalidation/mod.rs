@@ -1,16 +1,23 @@
-//! An invalidation is written to the journal and applied to this instance's L1 at once. A
+//! An invalidation is written to the ledger and applied to this instance's L1 at once. A
 //! background task then deletes its keys in L2, and tells the other instances with a notice.
 
+mod checkpoints;
 mod delivery;
+mod history;
 mod items;
-mod journal;
+mod ledger;
+mod notices;
+mod receipt;
 mod records;
 mod repeats;
-mod replay;
 mod rollback;
+mod scan;
+mod targets;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -20,66 +27,31 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-pub(crate) use journal::{MAX_KEYS, Receipt};
+pub(crate) use receipt::Receipt;
 pub(crate) use records::OpenWrite;
 pub(crate) use repeats::Owed;
+use targets::Target;
+pub(crate) use targets::Targets;
 
 use crate::codec::Token;
-use crate::key::{Name, group_by_prefix};
+use crate::key::Name;
 use crate::known_keys::Filters;
 use crate::l1::L1;
 use crate::l2::{ClientSlot, Event, L2Client, Owner};
-use journal::Journal;
-use records::Records;
-use repeats::Repeats;
-use replay::Checkpoints;
+use checkpoints::Checkpoints;
+use ledger::Ledger;
+use receipt::Attempt;
 use rollback::{Beats, Look};
 
-/// What one invalidation names.
-#[derive(Clone, Default)]
-pub(crate) struct Targets {
-    pub keys: Vec<Name>,
-    pub prefixes: Vec<Name>,
-}
+/// The most names, and bytes of them, in each list that could grow in an outage.
+pub(crate) const MAX_NAMES: usize = 100_000;
+const MAX_BYTES: usize = 16 << 20;
 
-impl Targets {
-    pub fn everything() -> Self {
-        Self { keys: Vec::new(), prefixes: vec!["".into()] }
-    }
-
-    pub fn extend(&mut self, more: Self) {
-        self.keys.extend(more.keys);
-        self.prefixes.extend(more.prefixes);
-    }
-
-    fn push(&mut self, name: Name, is_prefix: bool) {
-        if is_prefix { self.prefixes.push(name) } else { self.keys.push(name) }
-    }
-
-    pub fn len(&self) -> usize {
-        self.keys.len() + self.prefixes.len()
-    }
-
-    pub fn dedup(&mut self) {
-        for names in [&mut self.keys, &mut self.prefixes] {
-            names.sort_unstable();
-            names.dedup();
-        }
-    }
-
-    /// Covers the same names with a few hundred, by their longest common prefixes.
-    pub fn widened(self) -> Self {
-        let group = |names: Vec<Name>| {
-            let most = (names.len() / 4).clamp(1, 256);
-            group_by_prefix(names, most).into_iter()
-        };
-        let mut wide = Self::default();
-        for (name, count) in group(self.keys) {
-            if count == 1 { wide.keys.push(name) } else { wide.prefixes.push(name) }
-        }
-        wide.prefixes.extend(group(self.prefixes).map(|(prefix, _)| prefix));
-        wide
-    }
+/// When each kind of delivery last had an answer.
+#[derive(Default)]
+struct Progress {
+    of_keys: Option<Instant>,
+    of_scans: Option<Instant>,
 }
 
 pub(crate) struct Invalidator {
@@ -88,13 +60,12 @@ pub(crate) struct Invalidator {
     pub filters: Filters,
     /// Signs this instance's notices, which it need not act on again.
     id: u128,
-    pub journal: Mutex<Journal>,
-    pub repeats: Mutex<Repeats>,
-    records: Mutex<Records>,
+    ledger: Mutex<Ledger>,
+    /// A copy of the ledger's count, so that a read takes no lock while it is zero.
+    unconfirmed_count: AtomicUsize,
     checkpoints: Mutex<Checkpoints>,
     beats: Mutex<Beats>,
-    /// When the delivery of keys, and that of prefixes, last made progress.
-    progressed: Mutex<[Option<Instant>; 2]>,
+    progress: Mutex<Progress>,
     /// When a session was last lost, or a breaker seen open.
     pub last_outage: Mutex<Option<Instant>>,
     /// The keys of own notices that somebody waits to hear. Dropping the sender tells them.
@@ -103,51 +74,75 @@ pub(crate) struct Invalidator {
     has_keys: Notify,
     has_prefixes: Notify,
     has_writes: Notify,
-    has_delivered: Notify,
 }
 
 impl Invalidator {
     pub fn new(l1: Arc<L1>, l2: Arc<ClientSlot>) -> Self {
-        let (filters, journal, repeats, records, checkpoints, progressed, scanning) =
-            Default::default();
-        let (last_outage, echoes, has_keys, has_prefixes, has_writes, has_delivered) =
-            Default::default();
         Self {
             l1,
             l2,
-            filters,
+            filters: Filters::default(),
             id: Token::new().0,
-            journal,
-            repeats,
-            records,
-            checkpoints,
+            ledger: Mutex::default(),
+            unconfirmed_count: 0.into(),
+            checkpoints: Mutex::default(),
             beats: Mutex::default(),
-            progressed,
-            last_outage,
-            echoes,
-            scanning,
-            has_keys,
-            has_prefixes,
-            has_writes,
-            has_delivered,
+            progress: Mutex::default(),
+            last_outage: Mutex::default(),
+            echoes: Mutex::default(),
+            scanning: Default::default(),
+            has_keys: Notify::new(),
+            has_prefixes: Notify::new(),
+            has_writes: Notify::new(),
         }
     }
 
     /// Takes effect on this instance at once, and in L2 as soon as it can.
-    pub fn submit(&self, targets: &Targets) -> Receipt {
-        let mut journal = self.journal.lock();
-        let receipt = journal.add(targets);
+    pub fn submit(&self, targets: &Targets, owed: Owed) -> Receipt {
+        let receipt = self.change(|ledger| {
+            ledger.repeat(targets, owed);
+            self.queue(ledger, targets)
+        });
+        self.apply_locally(targets);
+        receipt
+    }
+
+    /// Only plans the repeats.
+    pub fn repeat(&self, targets: &Targets, owed: Owed) {
+        self.ledger.lock().repeat(targets, owed);
+    }
+
+    /// Makes the repeats that are due `within` this time.
+    pub fn submit_repeats(&self, within: Duration) {
+        let due = self.change(|ledger| {
+            let due = ledger.take_due_repeats(within);
+            self.queue(ledger, &due);
+            due
+        });
+        self.apply_locally(&due);
+    }
+
+    fn queue(&self, ledger: &mut Ledger, targets: &Targets) -> Receipt {
+        let receipt = ledger.add(targets);
         // What piles up during an outage must not hold up the writes that come after it.
         if !self.l2.is_subscribed() {
-            journal.postpone();
+            ledger.postpone();
         }
-        drop(journal);
-        self.apply_locally(targets);
-        self.has_keys.notify_one();
-        if receipt.0.last().is_some_and(|(attempt, _)| attempt.is_scan) {
+        if !receipt.is_empty() {
+            self.has_keys.notify_one();
+        }
+        if receipt.scan.is_some() {
             self.has_prefixes.notify_one();
         }
         receipt
+    }
+
+    /// For every change to what is unconfirmed.
+    fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let mut ledger = self.ledger.lock();
+        let output = change(&mut ledger);
+        self.unconfirmed_count.store(ledger.unconfirmed_count(), Ordering::Release);
+        output
     }
 
     fn apply_locally(&self, targets: &Targets) {
@@ -164,76 +159,83 @@ impl Invalidator {
 
     /// Waits for as long as delivery makes progress. False if L2, or a part of it, is away.
     pub async fn confirmed(&self, receipt: Receipt) -> bool {
-        let (mut since, mut is_done, client) = (Instant::now(), true, self.l2.client());
-        if let Some(client) = client.as_ref().filter(|client| client.session.is_in_process()) {
-            self.deliver_now(client).boxed().await;
+        let Some(client) = self.l2.client() else {
+            return receipt.is_empty() && receipt.scan.is_none();
+        };
+        if client.session.is_in_process() {
+            self.deliver_now(&client).boxed().await;
         }
-        for (attempt, places) in receipt.0 {
-            while !attempt.outcome.initialized() {
-                if client.is_none() {
-                    return false;
-                }
-                if timeout_at(since + self.l2.timeout, attempt.outcome.wait()).await.is_err() {
-                    match self.progressed.lock()[usize::from(attempt.is_scan)] {
-                        Some(progressed) if progressed > since => since = progressed,
-                        _ => return false,
-                    }
-                }
-            }
-            is_done &=
-                attempt.outcome.wait().await.get(places).is_some_and(|all| !all.contains(&false));
+        let mut since = Instant::now();
+        let mut is_done = true;
+        for (attempt, places) in receipt.batches {
+            let Some(outcome) =
+                self.outcome(&attempt, &mut since, |progress| progress.of_keys).await
+            else {
+                return false;
+            };
+            is_done &= outcome.get(places).is_some_and(|own| !own.contains(&false));
+        }
+        if let Some(attempt) = receipt.scan {
+            is_done &= self.outcome(&attempt, &mut since, |progress| progress.of_scans).await
+                == Some(&[true]);
         }
         is_done
     }
 
-    fn note_progress(&self, is_scan: bool) {
-        self.progressed.lock()[usize::from(is_scan)] = Some(Instant::now());
+    /// `None` if a whole timeout has passed with no progress.
+    async fn outcome<'a>(
+        &self,
+        attempt: &'a Attempt,
+        since: &mut Instant,
+        latest: fn(&Progress) -> Option<Instant>,
+    ) -> Option<&'a [bool]> {
+        loop {
+            if let Ok(outcome) = timeout_at(*since + self.l2.timeout, attempt.wait()).await {
+                return Some(outcome);
+            }
+            *since = latest(&self.progress.lock()).filter(|progressed| progressed > since)?;
+        }
+    }
+
+    pub fn unconfirmed_count(&self) -> usize {
+        self.unconfirmed_count.load(Ordering::Acquire)
+    }
+
+    pub fn confirmed_count(&self) -> u64 {
+        self.ledger.lock().history.confirmed
+    }
+
+    pub fn unconfirmed(&self) -> Targets {
+        self.ledger.lock().unconfirmed()
     }
 
     /// Whether L2 may still hold what was invalidated under `name`.
-    pub fn is_pending(&self, name: &str) -> bool {
-        self.journal.lock().is_pending(name)
+    pub fn is_pending(&self, name: &Name) -> bool {
+        self.unconfirmed_count() > 0 && self.ledger.lock().is_pending(name)
     }
 
-    /// A notice is a MessagePack array of the sender's id, the keys and the prefixes.
-    pub fn notice(&self, keys: &[Name], prefixes: &[Name]) -> Bytes {
-        rmp_serde::to_vec(&(self.id, keys, prefixes)).unwrap_or_default().into()
+    /// Whether the entry under `key` may be read, once what this adds to `receipt` is confirmed.
+    pub fn is_readable_after(&self, key: &Name, receipt: &mut Receipt) -> bool {
+        self.unconfirmed_count() == 0 || self.ledger.lock().is_readable_after(key, receipt)
     }
 
-    pub fn repeat(&self, targets: &Targets, owed: Owed) {
-        self.repeats.lock().add(targets, owed);
-    }
-
-    /// Makes the repeats that are due, or all of them.
-    pub fn submit_repeats(&self, all: bool) {
-        let mut repeats = self.repeats.lock();
-        let due = repeats.take_due(all);
-
-        // Still under the lock, so that a shutdown finds each repeat in one place or the other.
-        if due.len() > 0 {
-            self.submit(&due);
-        }
+    /// How long it is until the last repeat of an `again_after`.
+    pub fn time_to_last_repeat(&self) -> Duration {
+        self.ledger.lock().time_to_last_repeat()
     }
 }
 
 impl Owner for Invalidator {
     fn handle(&self, event: Event) {
         match event {
-            Event::Notice(notice) => match rmp_serde::from_slice::<(u128, Vec<Name>, _)>(&notice) {
-                Ok((sender, keys, _)) if sender == self.id => {
-                    let mut echoes = self.echoes.lock();
-                    keys.iter().for_each(|key| _ = echoes.remove(key));
-                }
-                Ok((_, keys, prefixes)) => self.apply_locally(&Targets { keys, prefixes }),
-                // It could have named anything.
-                Err(_) => self.handle(Event::Gap),
-            },
-            Event::Changed(keys) => self.apply_locally(&Targets { keys, prefixes: Vec::new() }),
+            Event::Notice(notice) => self.receive(&notice),
+            Event::Changed(keys) => self.apply_locally(&Targets::keys(keys)),
             Event::Gap => self.apply_locally(&Targets::everything()),
             Event::Disconnected => {
                 *self.last_outage.lock() = Some(Instant::now());
-                self.journal.lock().postpone();
-                self.records.lock().postpone();
+                let mut ledger = self.ledger.lock();
+                ledger.postpone();
+                ledger.records.postpone();
             }
             Event::Lost(_) | Event::Outdated => {}
         }
@@ -248,23 +250,22 @@ impl Owner for Invalidator {
         client: Arc<L2Client>,
         was_cut: bool,
     ) -> BoxFuture<'static, JoinSet<()>> {
-        Box::pin(async move {
-            let mut tasks = JoinSet::new();
-            if !client.session.is_in_process() {
-                // Writes that began in the old session are waiting for their records.
-                tasks.spawn(self.clone().append_records(client.clone()));
-                tokio::join!(
-                    self.replay_what_is_lost(&client, was_cut),
-                    self.invalidate_overdue(&client),
-                    self.look_for_rollbacks(&client, Look::First { was_cut })
-                );
-                tasks.spawn(self.clone().write_checkpoints(client.clone()));
-                tasks.spawn(self.clone().keep_renewing(client.clone()));
-                tasks.spawn(self.clone().take_over_records(client.clone()));
-            }
-            tasks.spawn(self.clone().deliver_keys(client.clone()));
-            tasks.spawn(self.deliver_prefixes(client));
-            tasks
-        })
+        let (ready, is_ready) = oneshot::channel::<()>();
+        let task = JoinSet::from_iter([async move {
+            let delivering = async {
+                if !client.session.is_in_process() {
+                    tokio::join!(
+                        self.replay_what_is_lost(&client, was_cut),
+                        self.invalidate_overdue(&client),
+                        self.look_for_rollbacks(&client, Look::First { was_cut }),
+                    );
+                }
+                drop(ready);
+                self.deliver(&client).await;
+            };
+            // Writes that began in the old session are waiting for their records.
+            tokio::join!(self.append_records(&client), delivering);
+        }]);
+        is_ready.map(|_| task).boxed()
     }
 }

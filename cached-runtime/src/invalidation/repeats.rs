@@ -1,21 +1,13 @@
-//! Invalidations that are to be made again.
+//! When a name is to be invalidated again.
 //!
 //! A replica that lags needs one repeat, after `again_after`. A write whose time of commit is
 //! unknown is repeated at doubling intervals, so a late commit is hidden for no longer than it took.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Targets;
-use crate::key::Name;
-
-/// How late a repeat may be made. Each doubling is planned this much earlier.
-const SLACK: Duration = Duration::from_millis(100);
-
-/// Past this many, the first repeats are made early, and for the last time.
-const MAX_REPEATS: usize = 100_000;
+use crate::jobs::TICK;
 
 /// The repeats that a write is owed. Zero means none.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -39,90 +31,77 @@ impl Owed {
     }
 }
 
-struct Repeat {
-    name: Name,
-    is_prefix: bool,
-    /// `Some` for one of a doubling series: when that began.
-    written: Option<Instant>,
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// For the writes whose `again_after` has this binary logarithm, in nanoseconds.
+    Once(u32),
+    Doubling,
 }
 
-#[derive(Default)]
-pub(crate) struct Repeats {
-    /// By the time at which they are due, and a serial number.
-    due: BTreeMap<(Instant, u64), Repeat>,
-    serial: u64,
-    /// When each name's latest doubling series began, and when it ends.
-    series: HashMap<(Name, bool), (Instant, Instant), foldhash::fast::RandomState>,
+/// Stands for all of a name's writes of one kind. It keeps the first repeat that they are owed as
+/// well as the last, or a name that is written all the time would never have one.
+struct Series {
+    kind: Kind,
+    written: Instant,
+    next: Instant,
+    last: Instant,
 }
+
+/// The repeats of one name.
+#[derive(Default)]
+pub(super) struct Repeats(Vec<Series>);
 
 impl Repeats {
-    pub fn add(&mut self, targets: &Targets, owed: Owed) {
-        let now = Instant::now();
-        for (names, is_prefix) in [(&targets.keys, false), (&targets.prefixes, true)] {
-            for name in names {
-                let repeat = |written| Repeat { name: name.clone(), is_prefix, written };
-                if !owed.again_after.is_zero() {
-                    self.plan(now + owed.again_after, repeat(None));
-                }
-                if !owed.may_commit_for.is_zero() {
-                    let series = self.series.entry((name.clone(), is_prefix)).or_insert((now, now));
-                    *series = (now, series.1.max(now + owed.may_commit_for));
-                    self.plan(now + SLACK / 2, repeat(Some(now)));
-                }
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn add(&mut self, owed: Owed, now: Instant) {
+        if let Some(magnitude) = owed.again_after.as_nanos().checked_ilog2() {
+            self.plan(Kind::Once(magnitude), now, owed.again_after, owed.again_after);
+        }
+        if !owed.may_commit_for.is_zero() {
+            self.plan(Kind::Doubling, now, TICK / 2, owed.may_commit_for);
+        }
+    }
+
+    fn plan(&mut self, kind: Kind, now: Instant, first: Duration, last: Duration) {
+        let mut new = Series { kind, written: now, next: now + first, last: now + last };
+        if let Some(old) = self.0.extract_if(.., |series| series.kind == kind).next() {
+            new.next = new.next.min(old.next);
+            new.last = new.last.max(old.last);
+        }
+        self.0.push(new);
+    }
+
+    /// Whether a repeat is due by `limit`. If so, the next one is planned.
+    pub fn take_due(&mut self, limit: Instant, now: Instant) -> bool {
+        let is_due = self.0.iter().any(|series| series.next <= limit);
+        self.0.retain_mut(|series| match series.kind {
+            _ if series.next > limit => true,
+            Kind::Once(_) => {
+                series.next = series.last;
+                series.last > limit
             }
-        }
-    }
-
-    fn plan(&mut self, due: Instant, repeat: Repeat) {
-        self.serial += 1;
-        self.due.insert((due, self.serial), repeat);
-    }
-
-    pub(super) fn take_due(&mut self, all: bool) -> Targets {
-        let now = Instant::now();
-        let mut targets = Targets::default();
-        let mut later = Vec::new();
-        while let is_full = self.due.len() + later.len() > MAX_REPEATS
-            && let Some(first) =
-                self.due.first_entry().filter(|first| all || is_full || first.key().0 <= now)
-        {
-            let repeat = first.remove();
-            let name = (repeat.name.clone(), repeat.is_prefix);
-            if let Some(written) = repeat.written {
-                match self.series.get(&name) {
-                    Some(&(began, end)) if began == written && now < end && !is_full => {
-                        later.push((end.min(now + (now - written).saturating_sub(SLACK)), repeat));
-                    }
-                    Some(&(began, _)) if began == written => _ = self.series.remove(&name),
-                    // A later write's repeats are closer together, so they replace these.
-                    _ => continue,
-                }
+            Kind::Doubling => {
+                // A repeat may be made a tick late, so it is planned that much earlier.
+                series.next = series.last.min(now + (now - series.written).saturating_sub(TICK));
+                series.last > now
             }
-            targets.push(name.0, name.1);
-        }
-        later.into_iter().for_each(|(due, repeat)| self.plan(due, repeat));
-        targets
+        });
+        is_due
     }
 
-    /// When the last repeat of `again_after` is due.
-    pub fn last_due(&self) -> Option<Instant> {
-        self.due.iter().rfind(|(_, repeat)| repeat.written.is_none()).map(|((due, _), _)| *due)
+    /// When the last repeat is due.
+    pub fn end(&self) -> Option<Instant> {
+        self.0.iter().map(|series| series.last).max()
     }
 
-    /// The names that wait for a single repeat, and those in a doubling series.
-    pub(super) fn waiting(&self) -> [(Targets, Owed); 2] {
-        let now = Instant::now();
-        let [mut single, mut doubling] = <[(Targets, Owed); 2]>::default();
-        for ((due, _), Repeat { name, is_prefix, written }) in &self.due {
-            if written.is_none() {
-                single.0.push(name.clone(), *is_prefix);
-                single.1.again_after = *due - now;
-            }
-        }
-        for ((name, is_prefix), (_, end)) in &self.series {
-            doubling.0.push(name.clone(), *is_prefix);
-            doubling.1.may_commit_for = doubling.1.may_commit_for.max(*end - now);
-        }
-        [single, doubling]
+    pub fn still_owed(&self, now: Instant) -> Owed {
+        let owed = |series: &Series| match series.kind {
+            Kind::Once(_) => Owed { again_after: series.last - now, ..Owed::default() },
+            Kind::Doubling => Owed { may_commit_for: series.last - now, ..Owed::default() },
+        };
+        self.0.iter().map(owed).fold(Owed::default(), Owed::max)
     }
 }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::{Invalidator, Targets, items};
+use super::{Invalidator, Owed, Targets, items};
 use crate::clock::millis;
 use crate::codec::CLOCK_ERROR;
 use crate::function::FOREVER;
@@ -73,7 +73,7 @@ impl Invalidator {
         };
         if has_gone_back {
             tracing::warn!("Redis has come back with older data, so all entries are invalidated");
-            self.submit(&Targets::everything());
+            self.submit(&Targets::everything(), Owed::default());
         }
         self.beats.lock().insert(key.clone(), stored.unwrap_or(now));
 
@@ -82,7 +82,7 @@ impl Invalidator {
             stored.server != now.server || (is_old && !self.l2.activity.is_idle())
         });
         // Until the old entries are gone, the old beat has to warn the other instances.
-        if is_due && !self.is_pending("") {
+        if is_due && !self.is_pending(&"".into()) {
             let value = items::item(now.server, now.time);
             let write = Op::SetItem { key: key.clone(), expect: Bytes::new(), value, ttl: FOREVER };
             if !client.run_one(write).await.is_failure() {

@@ -39,9 +39,10 @@ impl Prefixes {
     }
 }
 
-/// Sorts `names` into about `most` groups, whose members have as long a start in common as can be.
+/// Sorts `names` into a few hundred groups at most, whose members have as long a start in common as can be.
 /// Gives each group's common start, and its size. Names with no common start are never grouped.
-pub(crate) fn group_by_prefix(mut names: Vec<Name>, most: usize) -> Vec<(Name, usize)> {
+pub(crate) fn group_by_prefix(mut names: Vec<Name>) -> Vec<(Name, usize)> {
+    let most = (names.len() / 4).clamp(1, 256);
     names.sort_unstable();
     let mut shared =
         Vec::from_iter(names.windows(2).map(|pair| common_start(&pair[0], &pair[1]).len()));

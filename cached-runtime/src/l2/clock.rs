@@ -18,8 +18,12 @@ pub(crate) struct StoreClock {
 impl StoreClock {
     /// It showed `shown` at some point between `asked` and this moment.
     pub fn new(shown: u64, asked: Instant) -> Self {
-        let (took, offset) = (asked.elapsed(), AtomicI64::new(shown as i64));
-        Self { origin: asked + took / 2, offset, round_trip: (took.as_micros() as u64).into() }
+        let took = asked.elapsed();
+        Self {
+            origin: asked + took / 2,
+            offset: (shown as i64).into(),
+            round_trip: (took.as_micros() as u64).into(),
+        }
     }
 
     /// Takes a later reading. The reckoning moves only as far as it must to agree, so that a slow
@@ -37,11 +41,15 @@ impl StoreClock {
 
     /// In milliseconds.
     pub fn now(&self) -> u64 {
-        (self.offset.load(Ordering::Relaxed) + self.since_origin(Instant::now())).max(0) as u64
+        self.at(Instant::now())
+    }
+
+    pub fn at(&self, moment: Instant) -> u64 {
+        (self.offset.load(Ordering::Relaxed) + self.since_origin(moment)).max(0) as u64
     }
 
     fn since_origin(&self, moment: Instant) -> i64 {
-        millis(moment - self.origin) as i64 - millis(self.origin - moment) as i64
+        millis(moment - self.origin) as i64
     }
 }
 

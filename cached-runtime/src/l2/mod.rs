@@ -3,10 +3,14 @@
 mod activity;
 mod client;
 mod clock;
+mod health;
 mod memory;
+mod permissions;
 mod queue;
 mod redis;
+mod shard;
 mod supervisor;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The requests that wait for one shard, and the batches that they leave in.
+//! The requests that wait for one shard, in the batches that they will leave in.
 
 use std::collections::VecDeque;
 
@@ -10,89 +10,69 @@ use super::{Op, Reply};
 /// A batch is closed at this weight, about 180 reads or 35 fills of 1 KB. With heavier ones,
 /// Redis and this process take turns to wait.
 const BATCH_BYTES: usize = 48 << 10;
+const OP_OVERHEAD: usize = 256;
 
-/// A larger request goes in pieces, each with its own deadline.
+/// A larger request goes in pieces, one after the other.
 const REQUEST_OPS: usize = 1_000;
 const REQUEST_BYTES: usize = 1 << 20;
 
 /// Past this, callers go to their loaders and do not queue.
 const QUEUE_BYTES: usize = 64 << 20;
-const OP_OVERHEAD: usize = 256;
 
 pub(crate) type Ops = SmallVec<[Op; 1]>;
 pub(crate) type Replies = SmallVec<[Reply; 1]>;
-pub(super) type ReplyTo = Option<oneshot::Sender<Replies>>;
 
-#[derive(Default)]
-pub(super) struct Queue {
-    requests: VecDeque<(Ops, ReplyTo)>,
-    bytes: usize,
-    /// How many requests have been queued so far, which numbers them.
-    pub count: u64,
+/// Who gets a request's replies. It is dropped if there are none.
+pub(super) enum ReplyTo {
+    Nobody,
+    Caller(oneshot::Sender<Replies>),
+    /// For a request of one operation.
+    Callback(Box<dyn FnOnce(Reply) + Send>),
 }
 
 /// Requests that go to L2 together.
 #[derive(Default)]
 pub(super) struct Batch {
     pub ops: Vec<Op>,
-    /// For each request, how many operations it has and who waits for them.
-    callers: Vec<(usize, ReplyTo)>,
-    pub first_number: u64,
+    /// For each request, how many operations it has.
+    pub requests: Vec<(usize, ReplyTo)>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub batches: VecDeque<Batch>,
+    bytes: usize,
 }
 
 impl Queue {
-    /// True if it was empty. A request that does not fit is dropped, which its caller sees as a
-    /// failure.
-    pub fn push(&mut self, ops: Ops, reply_to: ReplyTo) -> bool {
-        if self.bytes <= QUEUE_BYTES {
-            self.bytes += weight(&ops);
-            self.requests.push_back((ops, reply_to));
-            self.count += 1;
+    pub fn is_full(&self) -> bool {
+        self.bytes > QUEUE_BYTES
+    }
+
+    pub fn push(&mut self, ops: Ops, reply_to: ReplyTo) {
+        if self.batches.back().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
+            self.batches.push_back(Batch::default());
         }
-        self.requests.len() == 1
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.requests.is_empty()
-    }
-
-    pub fn clear(&mut self) {
-        (self.requests, self.bytes) = Default::default();
-    }
-
-    pub fn take_batch(&mut self) -> Option<Batch> {
-        let first_number = self.count + 1 - self.requests.len() as u64;
-        let (mut batch, mut bytes) = (Batch { first_number, ..Batch::default() }, 0);
-        while (bytes < BATCH_BYTES || batch.ops.is_empty())
-            && let Some((ops, reply_to)) = self.requests.pop_front()
-        {
-            bytes += weight(&ops);
-            // Sending reads that nobody waits for would keep an overloaded L2 from catching up.
-            let is_abandoned = reply_to.as_ref().is_some_and(oneshot::Sender::is_closed);
-            if !is_abandoned
-                || !ops.iter().all(|op| matches!(op, Op::Get(_) | Op::GetIfChanged { .. }))
-            {
-                batch.callers.push((ops.len(), reply_to));
-                batch.ops.extend(ops);
-            }
-        }
-        self.bytes -= bytes;
-        Some(batch).filter(|batch| !batch.ops.is_empty())
+        let Some(batch) = self.batches.back_mut() else { return };
+        let bytes: usize = ops.iter().map(|op| op.bytes() + OP_OVERHEAD).sum();
+        self.bytes += bytes;
+        batch.bytes += bytes;
+        batch.requests.push((ops.len(), reply_to));
+        batch.ops.extend(ops);
     }
 }
 
-impl Batch {
-    pub fn answer(self, replies: Vec<Reply>) {
-        let mut replies = replies.into_iter();
-        for (count, reply_to) in self.callers {
-            let theirs = replies.by_ref().take(count).collect();
-            let _ = reply_to.map(|caller| caller.send(theirs));
+pub(super) fn answer(requests: Vec<(usize, ReplyTo)>, replies: Vec<Reply>) {
+    let mut replies = replies.into_iter();
+    for (count, reply_to) in requests {
+        let mut theirs = Replies::from_iter(replies.by_ref().take(count));
+        match reply_to {
+            ReplyTo::Nobody => {}
+            ReplyTo::Caller(caller) => _ = caller.send(theirs),
+            ReplyTo::Callback(callback) => callback(theirs.remove(0)),
         }
     }
-}
-
-fn weight(ops: &Ops) -> usize {
-    ops.iter().map(|op| op.bytes() + OP_OVERHEAD).sum()
 }
 
 /// Takes as many of `ops` as one request may have.

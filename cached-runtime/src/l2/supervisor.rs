@@ -13,12 +13,10 @@ use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::client::Shard;
-use super::{Backend, ClientSlot, Event, L2Client, Op, PROBE, Pong, Reply, StoreClock, StoreError};
-use crate::codec::{Header, LEASE_AT, Token};
-use crate::key::Name;
+use super::permissions::try_every_command;
+use super::shard::Shard;
+use super::{Backend, ClientSlot, Event, L2Client, Pong, StoreClock, StoreError};
 
-const HEARTBEAT: Duration = Duration::from_millis(500);
 /// How much longer than the timeout a store may be silent before its connection is given up.
 const GIVE_UP: Duration = Duration::from_secs(2);
 /// Connecting to a Cluster takes about this many round trips, each of which may take a timeout.
@@ -47,17 +45,19 @@ pub(crate) trait Owner: Send + Sync {
 }
 
 #[derive(Default)]
-struct Signals {
-    lost: SetOnce<StoreError>,
-    outdated: SetOnce<()>,
+pub(super) struct Signals {
+    /// The session is over.
+    pub lost: SetOnce<StoreError>,
+    /// A new session would be better.
+    pub outdated: SetOnce<()>,
 }
 
 /// A session that has subscribed, and in which some shard has answered a ping.
 pub(crate) struct Connection {
-    client: Arc<L2Client>,
+    pub(super) client: Arc<L2Client>,
     /// For each shard that this session has given up, the reason.
-    failures: Vec<SetOnce<StoreError>>,
-    signals: Arc<Signals>,
+    pub(super) failures: Vec<SetOnce<StoreError>>,
+    pub(super) signals: Arc<Signals>,
     tasks: JoinSet<()>,
     owner_tasks: JoinSet<()>,
 }
@@ -72,7 +72,7 @@ pub(crate) struct Supervisor {
     pub backend: Box<dyn Backend>,
     /// The namespace and a colon, or nothing.
     pub prefix: String,
-    slot: Arc<ClientSlot>,
+    pub(super) slot: Arc<ClientSlot>,
     owner: Arc<dyn Owner>,
     next_attempt: Mutex<Option<Instant>>,
     failing_since: Mutex<Option<Instant>>,
@@ -139,7 +139,7 @@ impl Supervisor {
         self.owner.handle(Event::Disconnected);
     }
 
-    async fn with_timeout<T>(
+    pub(super) async fn with_timeout<T>(
         &self,
         work: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
@@ -165,7 +165,8 @@ impl Supervisor {
 
     async fn connect(&self, trips: u32) -> Result<Connection, StoreError> {
         // Weak, because the owner's client holds the listener.
-        let (signals, owner) = (Arc::<Signals>::default(), Arc::downgrade(&self.owner));
+        let owner = Arc::downgrade(&self.owner);
+        let signals = Arc::<Signals>::default();
         let heard = signals.clone();
         let listener = Arc::new(move |event| match event {
             Event::Lost(cause) => _ = heard.lost.set(cause),
@@ -183,7 +184,9 @@ impl Supervisor {
             let (Pong { now, replication_id }, process) = self.with_timeout(both).await?;
             Ok((StoreClock::new(now, asked), Shard::usable(replication_id, process)))
         };
-        let (mut clock, mut shards, mut failures) = (None, Vec::new(), Vec::new());
+        let mut clock = None;
+        let mut shards = Vec::new();
+        let mut failures = Vec::new();
         for answer in join_all((0..session.shards()).map(ping)).await {
             failures.push(SetOnce::<StoreError>::new_with(answer.as_ref().err().cloned()));
             match answer {
@@ -203,7 +206,11 @@ impl Supervisor {
                 outcome => self.is_checked.store(outcome.is_ok() && client.is_whole(), Relaxed),
             }
         }
-        let tasks = (0..failures.len()).map(|shard| client.clone().send_batches(shard)).collect();
+        let mut tasks = JoinSet::new();
+        for shard in 0..failures.len() {
+            let client = client.clone();
+            tasks.spawn(async move { client.shards[shard].work(&client).await });
+        }
         Ok(Connection { client, failures, signals, tasks, owner_tasks: JoinSet::new() })
     }
 
@@ -233,8 +240,6 @@ impl Supervisor {
 
     /// Works the session until it is lost, or a better one is ready.
     async fn serve(&self, connection: &Connection) -> Result<Connection, StoreError> {
-        let heartbeats =
-            (0..connection.failures.len()).map(|shard| self.watch_shard(connection, shard));
         let renewal = async {
             tokio::select! {
                 () = connection.client.refused.wait() => self.is_checked.store(false, Relaxed),
@@ -245,92 +250,8 @@ impl Supervisor {
         tokio::select! {
             biased;
             cause = connection.signals.lost.wait() => Err(cause.clone()),
-            cause = self.watch_subscriptions(connection) => Err(cause),
-            next = join_all(heartbeats).then(|_| std::future::pending()) => next,
-            next = self.watch_primaries(&connection.client) => next,
+            never = self.check_health(connection) => never,
             next = renewal => next,
-        }
-    }
-
-    async fn watch_primaries<T>(&self, client: &L2Client) -> T {
-        loop {
-            self.slot.activity.pause(2 * HEARTBEAT).await;
-            let _ = self.with_timeout(client.session.check_primaries()).await;
-        }
-    }
-
-    /// Returns when none is left.
-    async fn watch_subscriptions(&self, connection: &Connection) -> StoreError {
-        let Connection { client, signals, .. } = connection;
-        loop {
-            self.slot.activity.pause(HEARTBEAT).await;
-            let checks = client.session.check_subscriptions();
-            let answers = join_all(checks.into_iter().map(|check| self.with_timeout(check))).await;
-            let has_one = answers.iter().any(Result::is_ok);
-            match answers.into_iter().find_map(Result::err) {
-                Some(cause) if !has_one => return cause,
-                Some(_) => _ = signals.outdated.set(()),
-                None => {}
-            }
-        }
-    }
-
-    /// Returns once this session will not use `shard` again, and a new one could.
-    async fn watch_shard(&self, connection: &Connection, shard: usize) {
-        let Connection { client, failures, signals, .. } = connection;
-        let cause = match failures[shard].get() {
-            Some(cause) => Some(cause.clone()),
-            None => tokio::select! {
-                cause = client.session.ended(shard) => Some(cause),
-                cause = self.heartbeat(client, shard) => cause.err(),
-            },
-        };
-        client.shards[shard].open_breaker();
-        if let Some(cause) = cause {
-            let _ = failures[shard].set(cause.clone());
-            if failures.iter().all(SetOnce::initialized) {
-                let _ = signals.lost.set(cause);
-                return;
-            }
-            self.report(Some(cause));
-            while self.with_timeout(client.session.try_anew(shard)).await.is_err() {
-                sleep(back_off()).await;
-            }
-        }
-        let _ = signals.outdated.set(());
-    }
-
-    /// Only a ping that is answered in time closes the breaker: no caller is used as a probe.
-    /// `Ok` means that the replication id has changed, so the shard may have lost writes.
-    async fn heartbeat(&self, client: &L2Client, place: usize) -> Result<(), StoreError> {
-        let shard = &client.shards[place];
-        loop {
-            if shard.is_usable() {
-                tokio::select! {
-                    biased;
-                    () = shard.tripped.notified() => {}
-                    () = self.slot.activity.pause_until_active(HEARTBEAT) => {}
-                }
-            }
-            if !shard.is_usable() {
-                self.report(Some(silence()));
-            }
-            let (asked, mut ping) = (Instant::now(), client.session.ping(place));
-            let Ok(answer) = client.with_deadline(place, &mut ping).await else {
-                self.with_timeout(ping).await?;
-                continue;
-            };
-            let Pong { now, replication_id } = answer?;
-            if replication_id != shard.replication_id {
-                return Ok(());
-            }
-            shard.close_breaker();
-            if client.usable_shards().next() == Some(place) {
-                client.clock.correct(now, asked);
-            }
-            if client.is_whole() {
-                self.report(None);
-            }
         }
     }
 
@@ -340,7 +261,7 @@ impl Supervisor {
     }
 
     /// Logs one line for each change of state.
-    fn report(&self, trouble: Option<StoreError>) {
+    pub(super) fn report(&self, trouble: Option<StoreError>) {
         let before = std::mem::replace(&mut *self.trouble.lock(), trouble.clone());
         match (before, trouble) {
             (Some(_), None) => tracing::info!("Redis is back, and in use"),
@@ -360,52 +281,11 @@ impl Supervisor {
     }
 }
 
-/// Finds a missing permission now, not in the first call that needs it.
-async fn try_every_command(client: &L2Client, notice: Bytes) -> Result<(), StoreError> {
-    let (token, ttl) = (Token::new(), GIVE_UP);
-    let [key, marker]: [Name; 2] =
-        ["entry", "marker"].map(|kind| format!("{PROBE}:{kind}:{:x}", token.0).into());
-    let value = Bytes::copy_from_slice(&Header::unleased(token).to_bytes());
-    let (expect, lease) = (value.slice(..LEASE_AT), value.slice(LEASE_AT..));
-    let (keys, markers) = ([key.clone()], [marker.clone()]);
-    let steps = [
-        [Op::Create { key: key.clone(), value, ttl }, Op::mark(marker.clone(), ttl)],
-        [
-            Op::Patch { key: key.clone(), expect, value: lease, ttl: 2 * ttl },
-            Op::Get(marker.clone()),
-        ],
-        [Op::Delete(marker), Op::Delete(key)],
-    ];
-    let mut replies = Vec::new();
-    for ops in steps {
-        replies.extend(client.session.run(&ops).await);
-    }
-    // Each node of a Cluster has an ACL of its own.
-    let keys_on_each =
-        client.usable_shards().filter_map(|shard| client.session.key_on(shard, PROBE));
-    let publish =
-        Vec::from_iter(keys_on_each.map(|key| Op::Publish { key, notice: notice.clone() }));
-    let (published, deleted, scanned) = tokio::join!(
-        client.session.run(&publish),
-        client.session.delete(&keys, &markers, notice),
-        join_all(client.usable_shards().map(|shard| client.session.scan(shard, PROBE, "", 0)))
-    );
-    let failure = |reply| if let Reply::Failed(error) = reply { Some(*error) } else { None };
-    let errors = replies
-        .into_iter()
-        .chain(published)
-        .filter_map(failure)
-        .chain(deleted.err())
-        .chain(scanned.into_iter().filter_map(Result::err));
-    // A full Redis must not hide a missing permission.
-    errors.min_by_key(|error| !error.is_permanent).map_or(Ok(()), Err)
-}
-
-fn back_off() -> Duration {
+pub(super) fn back_off() -> Duration {
     Duration::from_millis(fastrand::u64(BACK_OFF))
 }
 
-fn silence() -> StoreError {
+pub(super) fn silence() -> StoreError {
     StoreError::outage(
         "no answer in time; check the address, the network, Redis's load and `timeout`",
     )

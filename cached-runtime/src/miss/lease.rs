@@ -142,7 +142,7 @@ impl Drop for Lease {
         let mut held = self.leases.held.lock();
         match self.must_release.then(|| self.leases.l2.client()) {
             None => _ = held.remove(self.id),
-            Some(Some(client)) => client.send([held.remove(self.id).release()].into()),
+            Some(Some(client)) => client.send(held.remove(self.id).release()),
             Some(None) => held[self.id].released = Some(Instant::now()),
         }
     }
@@ -202,6 +202,7 @@ impl Leases {
             }
             lease.released.is_none()
         });
-        client.send(ops.into());
+        drop(held);
+        ops.into_iter().for_each(|op| client.send(op));
     }
 }

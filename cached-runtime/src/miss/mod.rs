@@ -496,7 +496,7 @@ impl Miss {
         for (missed, state) in &mut self.keys {
             if let KeyState::Leading(key) = state
                 && !(self.l2.serves(&missed.name)
-                    && invalidator.journal.lock().is_readable_after(&missed.name, &mut awaited))
+                    && invalidator.is_readable_after(&missed.name, &mut awaited))
             {
                 key.remote = Remote::Unusable;
             }

@@ -20,7 +20,7 @@ pub use report::OutdatedHit;
 
 use crate::codec::{Value, ValueType};
 use crate::function::Definition;
-use crate::invalidation::{Invalidator, Targets};
+use crate::invalidation::{Invalidator, Owed, Targets};
 use crate::key::{MissedKey, Name, Prefixes};
 use crate::l1::Answer;
 use crate::stats::{Counters, Throttle};
@@ -232,7 +232,7 @@ impl Verifier {
             }
             !is_explained
         });
-        invalidator.submit(&outdated);
+        invalidator.submit(&outdated, Owed::default());
         Some(())
     }
 
