@@ -12,7 +12,10 @@ const COARSE_LAG: Duration = Duration::from_millis(20);
 /// `instant` as a number, which takes half the room and can be atomic.
 pub(crate) fn nanos(instant: Instant) -> i64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(|| std::time::Instant::now().into());
-    (instant - *ORIGIN).as_nanos() as i64 - (*ORIGIN - instant).as_nanos() as i64
+    match instant.checked_duration_since(*ORIGIN) {
+        Some(after) => after.as_nanos() as i64,
+        None => -((*ORIGIN - instant).as_nanos() as i64),
+    }
 }
 
 /// The time from `now` until a result of [`nanos`], or zero if that has passed.

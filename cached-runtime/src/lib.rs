@@ -33,6 +33,8 @@
 //! |---|---|---|
 //! | `bincode` | yes | The compact codec. Without it, entries are MessagePack. |
 //! | `json` | yes | `codec = "json"`. |
+//! | `admin` | yes | `Cache::inspect`, `hot_keys`, `warm_up` and switches. |
+//! | `verify` | yes | Verified hits, and `Cache::assert_invalidates`. It needs `admin`. |
 //! | `tls` | no | `rediss://` URLs, through rustls. |
 //! | `known-keys` | no | `Cache::known_keys`, a Bloom filter of the keys that exist. |
 //! | `metrics` | no | [`Cache::stats`] through the `metrics` facade, version 0.25. |
@@ -49,10 +51,16 @@ mod get_or_load;
 #[expect(missing_docs, reason = "only `__private` exports it")]
 mod call;
 
+#[cfg(feature = "admin")]
+mod admin;
+
 mod cache;
 
 mod miss;
 
+mod instance;
+
+#[cfg(feature = "verify")]
 mod verify;
 
 mod invalidation;
@@ -73,6 +81,7 @@ mod clock;
 mod debug_text;
 mod jobs;
 mod liveness;
+mod slots;
 mod walk;
 
 #[cfg(test)]
@@ -85,9 +94,11 @@ pub use futures_util::stream::BoxStream;
 pub use rustls;
 pub use tokio::task::JoinHandle;
 
+#[cfg(feature = "admin")]
+pub use admin::{HotKey, Inspection, L2State, WarmUp, WarmUpReport};
 pub use cache::{
-    AlreadyInstalled, BuildError, Cache, CacheBuilder, HotKey, Inspection, Invalidation, L2State,
-    Undelivered, WarmUp, WarmUpReport, inherit, spawn, write_scope,
+    AlreadyInstalled, BuildError, Cache, CacheBuilder, Invalidation, Undelivered, inherit, spawn,
+    write_scope,
 };
 #[cfg(feature = "known-keys")]
 pub use cache::{KnownId, KnownKeys, KnownKeysError};
@@ -95,10 +106,14 @@ pub use cause::Cause;
 pub use codec::{Cacheable, Storable};
 pub use function::{CatalogEntry, Expiry, SingleSource, catalog};
 pub use get_or_load::Policy;
+pub use instance::Mode;
+#[cfg(feature = "admin")]
+pub use instance::{SwitchError, Switches};
 pub use key::{Hashed, Key, KeyPart, hashed};
 pub use l1::Level;
 pub use l2::{Credentials, MemoryStore};
 pub use limits::Overloaded;
-pub use miss::{Mode, SwitchError, Switches, depends_on};
+pub use miss::depends_on;
 pub use stats::{Breaker, FamilyStats, Latency, Stats};
+#[cfg(feature = "verify")]
 pub use verify::OutdatedHit;

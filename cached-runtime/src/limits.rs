@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::function::Options;
 use crate::key::Name;
-use crate::liveness::{CHECK_EVERY, Liveness};
+use crate::liveness::CHECK_EVERY;
 
 /// Timers tick in milliseconds, so a high rate has to make up for this much lateness.
 const CATCH_UP: Duration = Duration::from_millis(5);
@@ -41,12 +41,11 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub fn new() -> Self {
-        let (counts, by_key, calls_others) = Default::default();
         Self {
             slots: Semaphore::new(0).into(),
-            counts,
-            by_key,
-            calls_others,
+            counts: Default::default(),
+            by_key: Default::default(),
+            calls_others: false.into(),
             next_start: Instant::now().into(),
         }
     }
@@ -62,7 +61,7 @@ impl Limits {
         let new = || Semaphore::new((*wanted / 2).max(2)).into();
         let key =
             key.map(|key| (key.clone(), self.by_key.lock().entry(key).or_insert_with(new).clone()));
-        Slot { limits: self.clone(), key, permits: Vec::new() }
+        Slot { limits: self.clone(), key, permits: Vec::new(), is_taken: false }
     }
 
     /// Called when one of this function's loads needs a slot of `inner`. It may wait for one only
@@ -89,6 +88,7 @@ impl Limits {
     }
 
     /// The same, if it allows one now.
+    #[cfg(feature = "verify")]
     pub fn try_pace(&self, interval: Duration) -> bool {
         let next_start = self.next_start.try_lock().ok().filter(|next| **next <= Instant::now());
         interval.is_zero() || next_start.map(|mut next| advance(&mut next, interval)).is_some()
@@ -117,6 +117,7 @@ pub(crate) struct Slot {
     limits: Arc<Limits>,
     key: Option<(Name, Arc<Semaphore>)>,
     permits: Vec<OwnedSemaphorePermit>,
+    is_taken: bool,
 }
 
 impl Slot {
@@ -124,21 +125,33 @@ impl Slot {
         self.key.as_ref().map(|key| key.1.clone()).into_iter().chain([self.limits.slots.clone()])
     }
 
-    pub fn try_take(&mut self) -> bool {
-        let permits = self.semaphores().map(Semaphore::try_acquire_owned).collect::<Result<_, _>>();
-        permits.map(|permits| self.permits = permits).is_ok()
+    /// Lets its load run beyond the limit.
+    pub fn exempt(&mut self) {
+        self.is_taken = true;
     }
 
-    /// Holds it for `load`, after waiting for it if `must_queue`. A load that nobody polls loses it.
-    pub fn hold(mut self, must_queue: bool, load: Arc<Liveness>) -> HeldSlot {
+    pub fn try_take(&mut self) -> bool {
+        if !self.is_taken
+            && let Ok(permits) = self.semaphores().map(Semaphore::try_acquire_owned).collect()
+        {
+            self.permits = permits;
+            self.is_taken = true;
+        }
+        self.is_taken
+    }
+
+    /// Holds it, after queueing for it if it is not taken yet. A load that nobody polls loses it.
+    pub fn hold(mut self, is_parked: impl Fn() -> bool + Send + 'static) -> HeldSlot {
         let taken = Arc::new(SetOnce::<parking_lot::Mutex<_>>::new());
         let shared = taken.clone();
         let holding = async move {
-            for semaphore in self.semaphores().filter(|_| must_queue) {
-                self.permits.extend(semaphore.acquire_owned().await);
+            if !self.is_taken {
+                for semaphore in self.semaphores() {
+                    self.permits.extend(semaphore.acquire_owned().await);
+                }
             }
             let _ = shared.set(Some(self).into());
-            while !load.is_parked() {
+            while !is_parked() {
                 sleep(CHECK_EVERY).await;
             }
             shared.wait().await.lock().take();

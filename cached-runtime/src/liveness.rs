@@ -1,8 +1,6 @@
 //! Finds a future that nobody polls, as happens to one in the buffer of a `buffered` stream.
 //! Such a load would hold up all who wait for it, perhaps including its own task.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -42,14 +40,10 @@ impl Liveness {
         result
     }
 
-    pub async fn watch<F: Future>(&self, future: F) -> F::Output {
-        let mut future = pin!(future);
-        poll_fn(|cx| self.poll(cx, |cx| future.as_mut().poll(cx))).await
-    }
-
     /// Wakes the future. True once it has gone unpolled for several checks after that.
     pub fn is_parked(&self) -> bool {
-        let (mut state, now) = (self.0.lock(), Instant::now());
+        let now = Instant::now();
+        let mut state = self.0.lock();
         match std::mem::take(&mut *state) {
             State::Running => {}
             State::Pending(waker) => {

@@ -10,14 +10,16 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::function::FOREVER;
+use crate::instance::{Functions, Instance};
 use crate::invalidation::Targets;
+use crate::jobs::{Jobs, TICK};
 use crate::key::Key;
 use crate::l2::{Connection, StoreError, Supervisor};
-use crate::miss::Instance;
 use crate::stats::{Breaker, Stats};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(500);
-const TICK: Duration = Duration::from_millis(100);
+/// A sweep reads every entry. With this much more time for each, it takes about 1% of a core.
+const SWEEP_AFTER_EACH_ENTRY: Duration = Duration::from_micros(3);
 
 /// A shutdown waits this long for repeats to fall due, and this long in all.
 const REPEATS_WITHIN: Duration = Duration::from_secs(3);
@@ -55,7 +57,7 @@ impl std::fmt::Debug for Undelivered {
 }
 
 pub(super) struct Background {
-    pub instance: Arc<Instance>,
+    pub functions: Functions,
     pub supervisor: Supervisor,
     running: AtomicBool,
     stopped: SetOnce<()>,
@@ -69,10 +71,10 @@ struct Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Background { instance, supervisor, running, .. } = &*self.background;
+        let Background { functions, supervisor, running, .. } = &*self.background;
         supervisor.disconnect();
         // No notice can arrive now. An empty L1 also makes the next call restart the tasks.
-        instance.l1.lock().invalidate_prefixes(&["".into()]);
+        functions.instance.l1.invalidate_prefixes(&["".into()]);
         if supervisor.backend.is_remote() && !self.has_finished && !std::thread::panicking() {
             self.background.spawn(&FALLBACK, None);
         } else {
@@ -83,11 +85,11 @@ impl Drop for Running {
 
 impl Background {
     pub async fn start(
-        instance: Arc<Instance>,
+        functions: Functions,
         supervisor: Supervisor,
     ) -> Result<Arc<Self>, StoreError> {
         let background = Arc::new(Self {
-            instance,
+            functions,
             supervisor,
             running: AtomicBool::new(true),
             stopped: SetOnce::new(),
@@ -98,7 +100,8 @@ impl Background {
         let runtime =
             if may_idle && background.supervisor.backend.is_remote() { &FALLBACK } else { &own };
         // A connection belongs to the runtime that has made it.
-        let (mut connecting, starting) = (JoinSet::new(), background.clone());
+        let starting = background.clone();
+        let mut connecting = JoinSet::new();
         connecting.spawn_on(async move { starting.supervisor.start().await }, runtime);
         background.spawn(runtime, connecting.join_all().await.remove(0)?);
         Ok(background)
@@ -123,17 +126,17 @@ impl Background {
     }
 
     pub fn stats(&self) -> Stats {
-        let is_whole = self.instance.l2.is_whole();
+        let is_whole = self.functions.instance.l2.is_whole();
         Stats {
-            families: self.instance.family_stats(),
+            families: self.functions.stats(),
             breaker: if is_whole { Breaker::Closed } else { Breaker::Open },
             l2_problem: (!is_whole).then(|| self.supervisor.problem()),
-            queued_invalidations: self.instance.invalidator.unconfirmed_count(),
+            queued_invalidations: self.functions.instance.invalidator.unconfirmed_count(),
         }
     }
 
     pub async fn flush(&self) -> Result<(), Undelivered> {
-        let invalidator = &self.instance.invalidator;
+        let invalidator = &self.functions.instance.invalidator;
         let now = Instant::now();
         let delivering = async {
             let last_repeat = invalidator.time_to_last_repeat();
@@ -148,10 +151,10 @@ impl Background {
                 }
             }
         };
-        let filling = timeout(FLUSH_WITHIN, self.instance.finish_fills());
+        let filling = timeout(FLUSH_WITHIN, self.functions.instance.finish_fills());
         let delivered = tokio::join!(timeout(FLUSH_WITHIN, delivering), filling).0;
         // Or another instance would take this one for dead, and repeat its last writes.
-        if let Some(client) = self.instance.l2.client()
+        if let Some(client) = self.functions.instance.l2.client()
             && !client.session.is_in_process()
         {
             let _ = timeout_at(now + FLUSH_WITHIN, invalidator.renew_record(&client)).await;
@@ -164,58 +167,61 @@ impl Background {
         })
     }
 
-    async fn renew_and_repeat(&self) {
-        let (Instance { l2, invalidator, .. }, mut work) = (&*self.instance, 0);
+    /// The loop for all that is periodic and needs no session. It never returns.
+    async fn keep_up(&self) {
+        let instance = &self.functions.instance;
+        let mut jobs = Jobs::default();
+        let mut work_done = 0;
         loop {
-            sleep(TICK).await;
-            let (confirmed, queued) =
-                (invalidator.confirmed_count(), invalidator.unconfirmed_count());
-            let before = std::mem::replace(&mut work, self.instance.calls() + confirmed);
-            let may_rest = l2
-                .client()
-                .is_some_and(|client| client.is_whole() && !client.session.is_in_process());
-            if work != before || queued > 0 || !may_rest {
-                l2.activity.note();
-            }
-            self.instance.leases.maintain();
-            self.instance.invalidator.submit_repeats(Duration::ZERO);
+            jobs.work_for(TICK).await;
+            self.note_activity(&mut work_done);
+            instance.leases.maintain();
+            instance.invalidator.submit_repeats(Duration::ZERO);
+            // These drop users' values, which can be slow. In tasks of their own they delay no lease.
+            let (tidied, swept) = (instance.l1.clone(), instance.l1.clone());
+            jobs.start("tidy", Duration::ZERO, in_a_task(async move { tidied.tidy() }));
+            let sweep_every = SWEEP_EVERY + SWEEP_AFTER_EACH_ENTRY * instance.l1.entry_count();
+            jobs.start("sweep", sweep_every, in_a_task(async move { swept.sweep().await }));
+            #[cfg(feature = "verify")]
+            jobs.start(
+                "review",
+                crate::verify::REVIEW_EVERY,
+                instance.verifier.review(&instance.invalidator),
+            );
             #[cfg(feature = "metrics")]
-            if self.instance.exporter.is_due() {
-                self.instance.attach_histograms();
-                self.instance.exporter.export(self.stats());
-            }
+            jobs.start("export", 5 * TICK, async { self.functions.export(self.stats()) });
+        }
+    }
+
+    fn note_activity(&self, work_done: &mut u64) {
+        let Instance { l2, invalidator, .. } = &*self.functions.instance;
+        let before =
+            std::mem::replace(work_done, self.functions.answers() + invalidator.confirmed_count());
+        let may_rest =
+            l2.client().is_some_and(|client| client.is_whole() && !client.session.is_in_process());
+        if *work_done != before || invalidator.unconfirmed_count() > 0 || !may_rest {
+            l2.activity.note();
         }
     }
 }
 
+async fn in_a_task(work: impl Future<Output = ()> + Send + 'static) {
+    JoinSet::from_iter([work]).join_next().await;
+}
+
 impl Running {
     async fn run(mut self, connection: Option<Connection>) {
-        let Background { instance, supervisor, stopped, .. } = &*self.background;
-        // These drop users' values, which can be slow. In tasks of their own they delay no lease.
-        let (mut upkeep, l1, swept) = (JoinSet::new(), instance.l1.clone(), instance.l1.clone());
-        upkeep.spawn(async move {
-            loop {
-                sleep(TICK).await;
-                l1.lock().tidy();
-            }
-        });
-        upkeep.spawn(async move {
-            loop {
-                sleep(SWEEP_EVERY).await;
-                swept.sweep().await;
-            }
-        });
+        let background = &*self.background;
         let stopping = async {
-            stopped.wait().await;
-            if let Err(undelivered) = self.background.flush().await {
+            background.stopped.wait().await;
+            if let Err(undelivered) = background.flush().await {
                 tracing::error!("a cache was dropped, and {undelivered}");
             }
         };
         tokio::select! {
             biased;
-            () = supervisor.run(connection) => {}
-            () = self.background.renew_and_repeat() => {}
-            () = instance.verifier.keep_reviewing(&instance.invalidator) => {}
+            () = background.supervisor.run(connection) => {}
+            () = background.keep_up() => {}
             () = stopping => {}
         }
         self.has_finished = true;

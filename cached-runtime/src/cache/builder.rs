@@ -10,12 +10,12 @@ use super::background::Background;
 use super::{Cache, Handle};
 use crate::cause::Cause;
 use crate::function::{find_clash, find_mismatched_writers, warn_of_unmatched_writers};
+use crate::instance::{Functions, Instance};
 use crate::invalidation::Invalidator;
 use crate::l1::L1;
 use crate::l2::{
     Activity, Backend, Callback, ClientSlot, Credentials, MemoryStore, RedisStore, Supervisor, Tls,
 };
-use crate::miss::{Instance, Settings, Switches};
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_600);
 
@@ -66,7 +66,10 @@ pub struct CacheBuilder {
     timeout: Duration,
     jitter: f64,
     max_reloads: usize,
-    settings: Settings,
+    #[cfg(feature = "verify")]
+    verify: f64,
+    #[cfg(feature = "admin")]
+    switches: std::collections::BTreeMap<String, crate::Switches>,
 }
 
 impl Default for CacheBuilder {
@@ -83,7 +86,10 @@ impl Default for CacheBuilder {
             timeout: Duration::from_millis(200),
             jitter: 0.1,
             max_reloads: 16,
-            settings: Settings::default(),
+            #[cfg(feature = "verify")]
+            verify: 0.0,
+            #[cfg(feature = "admin")]
+            switches: Default::default(),
         }
     }
 }
@@ -143,17 +149,18 @@ impl CacheBuilder {
     /// Has this share of all hits, from 0 to 1, run their loaders too. Such a call gets the
     /// loader's value, and a difference that no invalidation explains goes to
     /// [`Cache::outdated_hits`]. Default: 0.
-    pub fn verify(mut self, share: f64) -> Self {
-        self.settings.verify = share;
-        self
+    #[cfg(feature = "verify")]
+    pub fn verify(self, share: f64) -> Self {
+        Self { verify: share, ..self }
     }
 
     /// Starts with these switches: see [`Cache::set_switches`].
+    #[cfg(feature = "admin")]
     pub fn switches<T: Into<String>>(
         mut self,
-        switches: impl IntoIterator<Item = (T, Switches)>,
+        switches: impl IntoIterator<Item = (T, crate::Switches)>,
     ) -> Self {
-        self.settings.switches =
+        self.switches =
             switches.into_iter().map(|(template, own)| (template.into(), own)).collect();
         self
     }
@@ -232,19 +239,24 @@ impl CacheBuilder {
         let prefix = if namespace.is_empty() { String::new() } else { format!("{namespace}:") };
         // With key tracking, the heartbeat is what finds a `FLUSHALL`.
         let activity = Activity::new((!self.client_tracking).then_some(self.idle_interval));
-        let (l1, l2) = (
-            Arc::new(L1::new(self.l1_capacity, self.l1_max_entry)),
-            ClientSlot::new(self.timeout, activity),
-        );
+        let l1 = Arc::new(L1::new(self.l1_capacity, self.l1_max_entry));
+        let l2 = ClientSlot::new(self.timeout, activity);
         let invalidator = Arc::new(Invalidator::new(l1.clone(), l2.clone()));
         let supervisor = Supervisor::new(store, prefix, l2, invalidator.clone());
-        let instance =
-            Arc::new(Instance::new(invalidator, self.jitter, self.max_reloads, namespace));
-        let set = instance.change_settings(|settings| *settings = self.settings);
-        set.map_err(|error| BuildError::Setting(error.to_string()))?;
-        let background = Background::start(instance, supervisor).await;
+        let instance = Arc::new(Instance::new(invalidator, self.jitter, self.max_reloads));
+        let functions = Functions::new(instance.clone(), namespace);
+        #[cfg(feature = "admin")]
+        let wrong_setting = |error: crate::SwitchError| BuildError::Setting(error.to_string());
+        #[cfg(feature = "admin")]
+        functions.set_switches(self.switches).map_err(wrong_setting)?;
+        #[cfg(feature = "verify")]
+        {
+            crate::SwitchError::check_share(self.verify).map_err(wrong_setting)?;
+            instance.verifier.set_share(self.verify);
+        }
+        let background = Background::start(functions, supervisor).await;
         let background = background.map_err(|error| BuildError::Redis(error.detail))?;
-        Ok(Cache(Arc::new(Handle { l1, background, scoped_on: Default::default() })))
+        Ok(Cache(Arc::new(Handle { l1, instance, background, scoped_on: Default::default() })))
     }
 
     fn check(&self) -> Result<(), BuildError> {

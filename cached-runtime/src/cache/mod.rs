@@ -4,11 +4,10 @@ mod ambient;
 mod background;
 mod builder;
 mod inherit;
-mod inspect;
+
 #[cfg(feature = "known-keys")]
 mod known_keys;
-mod verify;
-mod warm_up;
+
 mod write_scope;
 
 use std::fmt;
@@ -22,18 +21,18 @@ pub(crate) use ambient::with_ambient;
 pub use background::Undelivered;
 pub use builder::{BuildError, CacheBuilder};
 pub use inherit::{inherit, spawn};
-pub use inspect::{HotKey, Inspection, L2State};
+
 #[cfg(feature = "known-keys")]
 pub use known_keys::{KnownId, KnownKeys, KnownKeysError};
-pub use warm_up::{WarmUp, WarmUpReport};
+
 pub use write_scope::write_scope;
 pub(crate) use write_scope::{Deferred, WriteScope};
 
-use crate::function::other_spellings;
+use crate::function::{Instantiation, other_spellings};
+use crate::instance::{FunctionState, Functions, Instance, Mode};
 use crate::invalidation::{Owed, Targets};
 use crate::key::{Key, Name};
 use crate::l1::L1;
-use crate::miss::{Instance, Mode};
 use crate::stats::Stats;
 use background::Background;
 
@@ -45,8 +44,9 @@ use background::Background;
 pub struct Cache(Arc<Handle>);
 
 struct Handle {
-    /// A short cut for hits.
+    /// Short cuts for hits.
     l1: Arc<L1>,
+    instance: Arc<Instance>,
     background: Arc<Background>,
     scoped_on: ambient::ScopedOn,
 }
@@ -159,8 +159,18 @@ impl Cache {
         self.0.background.flush().await
     }
 
-    fn instance(&self) -> &Arc<Instance> {
-        &self.0.background.instance
+    #[inline]
+    pub(crate) fn instance(&self) -> &Arc<Instance> {
+        &self.0.instance
+    }
+
+    pub(crate) fn functions(&self) -> &Functions {
+        &self.0.background.functions
+    }
+
+    pub(crate) fn state_of(&self, function: &Instantiation) -> &Arc<FunctionState> {
+        self.0.background.ensure_running();
+        self.functions().state_of(function)
     }
 
     /// The instance, with its tasks restarted if their runtime has gone.

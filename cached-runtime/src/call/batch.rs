@@ -8,7 +8,7 @@ use std::ops::Index;
 use std::pin::pin;
 
 use percent_encoding::percent_decode_str;
-use tracing::Instrument;
+
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
@@ -17,8 +17,8 @@ use super::{Call, Fallible, Outcome, Shape, Sheddable, hit};
 use crate::cache::Cache;
 use crate::codec::{Cacheable, downcast_value};
 use crate::function::{Expiry, Instantiation, Options};
-use crate::key::{Name, Packed, Parts};
-use crate::miss::{Acquired, Loaded, PerKey, Permit};
+use crate::key::{Name, Packed, Parts, PerKey};
+use crate::miss::{Acquired, Loaded, Permit};
 
 /// What a batch function returns: a map. A list of pairs could hold two values for one id.
 #[diagnostic::on_unimplemented(
@@ -49,7 +49,7 @@ pub struct Batch<R, M, K, V> {
     missed: Vec<usize>,
     /// Those of them that the loader must fill.
     missing: Vec<usize>,
-    permit: Option<Box<Permit>>,
+    permit: Option<Box<dyn Permit>>,
     /// For a key whose part `with` computes from the id.
     by_key: Option<ByKey<K>>,
     /// Further ids that have the key of the one in this place.
@@ -128,16 +128,16 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
     }
 
     /// Gives the function's result if the loader need not run.
-    pub async fn acquire(&mut self, call: Option<Box<Call>>) -> Option<R> {
+    pub async fn acquire(&mut self, call: Option<Call>) -> Option<R> {
         self.missing = self.missed.clone();
-        if let Some(miss) = call.and_then(|call| call.begin(&self.element, true)) {
-            let span = miss.span.clone();
-            match miss.acquire().instrument(span).await {
+        if let Some(step) = call.and_then(|call| call.begin(&self.element, true)) {
+            match step.await {
                 Acquired::Values(values, _) => return Some(self.result(values)),
                 Acquired::Refused => return self.overloaded.map(|error| error()),
                 Acquired::Permit(permit) => {
-                    let mut keys = self.permit.insert(permit).keys();
-                    self.missing.retain(|_| keys.next().is_some_and(|(_, is_missing)| is_missing));
+                    self.missing =
+                        permit.miss().unanswered().into_iter().map(|at| self.missed[at]).collect();
+                    self.permit = Some(permit);
                 }
             }
         }
@@ -156,22 +156,27 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
         ) {
             Ok(rows) => self.take(rows),
             Err(error) => {
-                self.permit.map(Permit::fail);
+                if let Some(permit) = &mut self.permit {
+                    permit.fail();
+                }
                 return error;
             }
         }
         let Some(permit) = self.permit.take() else { return self.result(PerKey::new()) };
         let values: Vec<_> =
             self.missing.iter().map(|place| self.values[*place].1.take()).collect();
-        let names = permit.keys().filter_map(|(name, is_missing)| is_missing.then_some(name));
+        let unanswered = permit.miss().unanswered();
+        let names = unanswered.iter().map(|at| &permit.miss().flights.key(*at).name);
         let doubtful = doubtful_absences(names, &values, !self.unmatched.is_empty());
         let loaded = values.into_iter().zip(doubtful).map(|(value, is_doubtful)| {
             let Loaded { value, expiry } = self.element.loaded(value);
             Loaded { value, expiry: if is_doubtful { Expiry::DontStore } else { expiry } }
         });
-        let (loaded, span) = (loaded.collect(), permit.span());
-        let values = permit.fill(loaded).instrument(span).await;
-        self.result(values)
+        let filling = permit.fill(loaded.collect());
+        match filling.await {
+            Acquired::Values(values, _) => self.result(values),
+            _ => self.result(PerKey::new()),
+        }
     }
 
     /// A row that the loader was not asked for is dropped, as it would be absent from a hit. But

@@ -8,14 +8,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, OptionFuture};
-use tracing::Instrument;
 
 use super::shape::nothing;
 use super::{Call, Fallible, Shape};
 use crate::cache::Cache;
 use crate::codec::{Cacheable, Nothing, Value, downcast_value};
-use crate::miss::{Acquired, Failure, Loaded, Miss, Permit, Reload};
+use crate::miss::{Acquired, Loaded, Permit, Reload, Step};
 
 /// What a function does about its `not_found` error. `()` if it has none, so that only
 /// functions with one hold an error across an await.
@@ -68,10 +66,12 @@ impl<R: Fallible> Absence<R> for Missing<R> {
 
 enum Stage {
     /// Acquiring, or filling.
-    Waiting(BoxFuture<'static, Acquired>),
-    Loading(Option<Box<Permit>>),
-    /// With what `or_stale` and `revalidate` go on from.
-    Done(Option<Failure>, Option<Box<Reload>>),
+    Waiting(Step),
+    Loading(Option<Box<dyn Permit>>),
+    /// `or_stale` goes on from here.
+    Failed(Box<dyn Permit>),
+    /// `revalidate` goes on from here.
+    Done(Option<Box<Reload>>),
 }
 
 /// All of a [`Load`] but its loader.
@@ -92,13 +92,13 @@ pub struct Load<F, R, V, A> {
 impl<F, R, V, A> Unpin for Load<F, R, V, A> {}
 
 impl<F: Future<Output = R>, R, V, A: Absence<R>> Load<F, R, V, A> {
-    pub fn new(call: Box<Call>, shape: Shape<R, V>, absence: A, loader: F) -> Self
+    pub fn new(call: Call, shape: Shape<R, V>, absence: A, loader: F) -> Self
     where
         V: Cacheable,
     {
         let stage = call
             .begin(&shape, A::EXISTS || shape.none.is_some())
-            .map_or(Stage::Loading(None), acquiring);
+            .map_or(Stage::Loading(None), Stage::Waiting);
         let driver =
             Driver { stage, shape, absence, downcast: downcast_value, erase: Shape::loaded };
         Self { driver, loader: Box::pin(loader) }
@@ -107,9 +107,9 @@ impl<F: Future<Output = R>, R, V, A: Absence<R>> Load<F, R, V, A> {
     /// Like awaiting it, but with a stale value in place of an error, if there is one.
     pub async fn or_stale(&mut self) -> R {
         let result = (&mut *self).await;
-        let Stage::Done(failure @ Some(_), _) = &mut self.driver.stage else { return result };
-        let stale = OptionFuture::from(failure.take().map(Failure::stale_value)).await;
-        stale.flatten().and_then(|value| self.driver.answer(value)).unwrap_or(result)
+        let Some(permit) = self.driver.take_failure() else { return result };
+        let Acquired::Values(mut values, _) = permit.stale_value().await else { return result };
+        values.pop().and_then(|value| self.driver.answer(value)).unwrap_or(result)
     }
 
     /// If the answer was stale, runs the loader in a task of its own.
@@ -117,7 +117,7 @@ impl<F: Future<Output = R>, R, V, A: Absence<R>> Load<F, R, V, A> {
     where
         Self: Send + 'static,
     {
-        let Stage::Done(_, Some(reload)) = replace(&mut self.driver.stage, Stage::Loading(None))
+        let Stage::Done(Some(reload)) = replace(&mut self.driver.stage, Stage::Loading(None))
         else {
             return;
         };
@@ -148,28 +148,41 @@ impl<R, V, A: Absence<R>> Driver<R, V, A> {
         mut loader: Pin<&mut (dyn Future<Output = R> + '_)>,
     ) -> Poll<R> {
         loop {
-            let result;
-            (self.stage, result) = match &mut self.stage {
-                Stage::Waiting(step) => match ready!(step.as_mut().poll(cx)) {
-                    Acquired::Permit(permit) => (Stage::Loading(Some(permit)), None),
-                    Acquired::Values(mut values, reload) => (
-                        Stage::Done(None, reload),
-                        values.pop().and_then(|value| self.answer(value)),
-                    ),
-                    Acquired::Refused => {
-                        (Stage::Done(None, None), self.shape.overloaded.map(|error| error()))
-                    }
-                },
+            let result = match &mut self.stage {
+                Stage::Waiting(step) => {
+                    let acquired = ready!(step.poll_unpin(cx));
+                    self.acquired(acquired)
+                }
                 Stage::Loading(permit) => {
-                    let (result, permit) =
-                        (ready!(poll_loader(permit, cx, loader.as_mut())), permit.take());
+                    let result = ready!(poll_loader(permit, cx, loader.as_mut()));
+                    let permit = permit.take();
                     self.loaded(result, permit)
                 }
                 // The cache had an answer that this function has no way to return.
-                Stage::Done(..) => (Stage::Loading(None), None),
+                Stage::Failed(_) | Stage::Done(_) => {
+                    self.stage = Stage::Loading(None);
+                    None
+                }
             };
             if let Some(result) = result {
                 return Poll::Ready(result);
+            }
+        }
+    }
+
+    fn acquired(&mut self, acquired: Acquired) -> Option<R> {
+        match acquired {
+            Acquired::Permit(permit) => {
+                self.stage = Stage::Loading(Some(permit));
+                None
+            }
+            Acquired::Values(mut values, reload) => {
+                self.stage = Stage::Done(reload);
+                self.answer(values.pop()?)
+            }
+            Acquired::Refused => {
+                self.stage = Stage::Done(None);
+                self.shape.overloaded.map(|error| error())
             }
         }
     }
@@ -178,36 +191,44 @@ impl<R, V, A: Absence<R>> Driver<R, V, A> {
         self.shape.answer((self.downcast)(value)?, || self.absence.take())
     }
 
-    fn loaded(&mut self, result: R, permit: Option<Box<Permit>>) -> (Stage, Option<R>) {
-        let Some(permit) = permit else { return (Stage::Done(None, None), Some(result)) };
-        match (self.shape.split)(result).map_err(|error| self.absence.keep(error)) {
-            Ok(value) => (filling(permit, (self.erase)(&self.shape, value)), None),
-            Err(None) => (filling(permit, nothing(Nothing::NotFound)), None),
-            Err(error) => (Stage::Done(Some(permit.fail()), None), error),
+    fn loaded(&mut self, result: R, permit: Option<Box<dyn Permit>>) -> Option<R> {
+        let Some(mut permit) = permit else { return Some(result) };
+        let loaded = match (self.shape.split)(result).map_err(|error| self.absence.keep(error)) {
+            Ok(value) => (self.erase)(&self.shape, value),
+            Err(None) => nothing(Nothing::NotFound),
+            Err(error) => {
+                permit.fail();
+                self.stage = Stage::Failed(permit);
+                return error;
+            }
+        };
+        self.stage = Stage::Waiting(permit.fill([loaded].into()));
+        None
+    }
+
+    fn take_failure(&mut self) -> Option<Box<dyn Permit>> {
+        match replace(&mut self.stage, Stage::Done(None)) {
+            Stage::Failed(permit) => Some(permit),
+            other => {
+                self.stage = other;
+                None
+            }
         }
     }
 }
 
-fn acquiring(miss: Box<Miss>) -> Stage {
-    let span = miss.span.clone();
-    Stage::Waiting(Box::pin(miss.acquire().instrument(span)))
-}
-
-fn filling(permit: Box<Permit>, loaded: Loaded) -> Stage {
-    let (span, filled) = (permit.span(), permit.fill([loaded].into()));
-    Stage::Waiting(Box::pin(filled.map(|values| Acquired::Values(values, None)).instrument(span)))
-}
-
 /// Polls the loader under its permit.
 pub(super) fn poll_loader<R>(
-    slot: &mut Option<Box<Permit>>,
+    slot: &mut Option<Box<dyn Permit>>,
     cx: &mut Context<'_>,
     mut loader: Pin<&mut (dyn Future<Output = R> + '_)>,
 ) -> Poll<R> {
     // It is on the stack meanwhile, so that a panic drops it as a failure even if it is caught.
     let Some(permit) = slot.take() else { return loader.poll(cx) };
     let mut result = Poll::Pending;
-    permit.poll(cx, &mut |cx| loader.as_mut().poll(cx).map(|value| result = Poll::Ready(value)));
+    permit.miss().poll_loader(cx, &mut |cx| {
+        loader.as_mut().poll(cx).map(|value| result = Poll::Ready(value))
+    });
     *slot = Some(permit);
     result
 }

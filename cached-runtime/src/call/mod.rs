@@ -3,9 +3,14 @@
 mod batch;
 mod load;
 mod shape;
+#[cfg(feature = "verify")]
+mod verified;
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Once};
+
+use tokio::time::Instant;
 
 pub use batch::Batch;
 pub use load::{Load, Missing};
@@ -14,10 +19,10 @@ pub use shape::{Fallible, Outcome, Shape, Sheddable};
 use crate::cache::{Cache, Deferred, with_ambient};
 use crate::codec::{Cacheable, Nothing, ValueType, checksum_seed};
 use crate::function::{Instantiation, Options, other_spellings};
-use crate::key::{BySerde, Key, KeyBuilder, MissedKey, Name, Packed, Parts};
+use crate::instance::{FunctionState, Mode};
+use crate::key::{BySerde, Key, KeyBuilder, MissedKey, Name, Packed, Parts, PerKey};
 use crate::l1::SlowPathGuard;
-use crate::miss::{LoadContext, Miss, PerKey, Purpose, Request};
-use crate::stats::Share;
+use crate::miss::{LoadContext, Miss, Request, Step};
 
 /// The whole path of an L1 hit. `options` is `Some` if a time or a limit is an expression.
 /// A debug build does not inline it, to compile faster.
@@ -64,7 +69,13 @@ fn look_up<V: Cacheable>(
     with_ambient(
         cache,
         #[inline(always)]
-        |cache| cache.l1().hit(function, options, parts, nothing),
+        |cache| {
+            #[cfg(feature = "verify")]
+            if cache.instance().verifier.is_sampling() && verified::draws(cache, function) {
+                return None;
+            }
+            cache.l1().hit(function, options, parts, nothing)
+        },
     )
 }
 
@@ -76,6 +87,8 @@ pub enum Caching {
     Off,
     /// It may see rows that are uncommitted, or those of an old snapshot.
     InTransaction,
+    /// One of its keys cannot be made.
+    NoKey,
 }
 
 impl Caching {
@@ -96,10 +109,14 @@ impl Caching {
 
 /// A call that has missed L1. It borrows nothing, and looks at no context until it begins.
 pub struct Call {
-    cache: Option<Cache>,
+    /// Its state in the cache that the `cache` option names.
+    named: Option<Arc<FunctionState>>,
     request: Request,
+    caching: Caching,
     function_hash: u64,
-    keys: PerKey<Arc<MissedKey>>,
+    keys: PerKey<MissedKey>,
+    #[cfg(feature = "verify")]
+    draw: verified::Draw,
 }
 
 impl Call {
@@ -111,20 +128,27 @@ impl Call {
         value_type: ValueType,
         caching: Caching,
         generic_parts: &str,
-    ) -> Box<Self> {
+    ) -> Self {
         let options = options.map_or(function.definition.options, |computed| computed.bounded());
-        let purpose = match caching {
-            Caching::On => Purpose::Answer,
-            Caching::Off => Purpose::Bypass,
-            Caching::InTransaction => Purpose::InTransaction,
-        };
-        let request =
-            Request { function, options, value_type, is_nullable: false, purpose, is_drawn: None };
-        let function_hash = function.hash_with(generic_parts);
-        Box::new(Self { cache: cache.cloned(), request, function_hash, keys: PerKey::new() })
+        Self {
+            named: cache.map(|cache| cache.state_of(function).clone()),
+            request: Request {
+                function,
+                options,
+                options_version: 0,
+                mode: Mode::Both,
+                value_type,
+                is_nullable: false,
+            },
+            caching,
+            function_hash: function.hash_with(generic_parts),
+            keys: PerKey::new(),
+            #[cfg(feature = "verify")]
+            draw: verified::Draw::NotMade,
+        }
     }
 
-    pub fn with_key(mut self: Box<Self>, parts: &impl Parts, depends_on: &[Key]) -> Box<Self> {
+    pub fn with_key(mut self, parts: &impl Parts, depends_on: &[Key]) -> Self {
         self.add_key(parts, depends_on);
         self
     }
@@ -142,7 +166,6 @@ impl Call {
         );
     }
 
-    /// A call whose key cannot be made is not cached, but its function's load limits still hold.
     #[cold]
     fn add_unusable_key(&mut self) {
         static WARNING: Once = Once::new();
@@ -153,8 +176,8 @@ impl Call {
                 "a key part failed to serialize, or has a masked `Debug` and no `Hash`, so the call is not cached"
             )
         });
-        if self.request.purpose == Purpose::Answer {
-            self.request.purpose = Purpose::LimitOnly;
+        if self.caching.is_on() {
+            self.caching = Caching::NoKey;
         }
         self.push(template.into(), Packed::default(), 0, Vec::new());
     }
@@ -168,22 +191,75 @@ impl Call {
     }
 
     fn push(&mut self, Key(name): Key, packed: Packed, kinds: u64, declared: Vec<Name>) {
-        self.request.is_drawn =
-            self.request.is_drawn.max(Share::take_last_draw(self.request.function.id));
+        #[cfg(feature = "verify")]
+        self.draw.add_last(self.request.function);
         let seed = checksum_seed(self.function_hash, &name, kinds);
-        self.keys.push(MissedKey { name, packed, seed, declared }.into());
+        self.keys.push(MissedKey { name, packed, seed, declared });
     }
 
-    /// With `None`, the loader just runs.
-    fn begin<R, V: Cacheable>(self, shape: &Shape<R, V>, is_nullable: bool) -> Option<Box<Miss>> {
-        let Self { cache, mut request, keys, .. } = self;
-        if request.purpose == Purpose::Bypass || Deferred::enclosing().is_some() {
-            request.purpose = LoadContext::current().map(|_| Purpose::Bypass)?;
+    /// Decides how the call is answered. With `None`, the loader just runs.
+    fn begin<R, V: Cacheable>(mut self, shape: &Shape<R, V>, is_nullable: bool) -> Option<Step> {
+        self.request.is_nullable = is_nullable;
+        if let Some(weight) = shape.weight {
+            self.request.value_type.set_weight(weight);
         }
-        request.is_nullable = is_nullable;
-        shape.weight.inspect(|weight| request.value_type.set_weight(*weight));
-        let instance = Cache::resolve(cache.as_ref(), |cache| cache.running_instance().clone())?;
-        Some(Miss::new(instance, request, keys)).inspect(|miss| miss.ensure_table::<V>())
+        let function = self.request.function;
+        let state = self
+            .named
+            .take()
+            .or_else(|| Cache::resolve(None, |cache| cache.state_of(function).clone()))?;
+        state.instance.l1.ensure_table::<V>(function, &state.counters);
+        self.choose_path(state)
+    }
+
+    fn choose_path(self, state: Arc<FunctionState>) -> Option<Step> {
+        let Self { mut request, keys, caching, .. } = self;
+        let is_nested = SlowPathGuard::is_held();
+        let outer = if is_nested { LoadContext::current() } else { None };
+        let is_bypassed = caching == Caching::Off || (is_nested && Deferred::enclosing().is_some());
+        if is_bypassed && outer.is_none() {
+            return None;
+        }
+        request.options_version = state.options_version.load(SeqCst);
+        request.mode = state.instance.mode();
+        #[cfg(feature = "admin")]
+        if let Some(switches) = state.switches() {
+            switches.apply(&mut request.options, &mut request.mode);
+        }
+        if caching == Caching::InTransaction && !is_bypassed {
+            note_call_in_transaction(&state, outer.as_ref());
+        }
+        let miss = Miss::new(state, request, keys, outer.clone());
+        if miss.is_recursive() {
+            return None;
+        }
+        if is_bypassed {
+            outer?.end_by(Instant::now());
+            return None;
+        }
+        if !caching.is_on() || miss.request.mode == Mode::Off {
+            return Some(miss.acquire_uncached());
+        }
+        #[cfg(feature = "verify")]
+        if miss.instance().verifier.is_active() {
+            return Some(verified::acquire(miss, self.draw));
+        }
+        Some(miss.acquire())
+    }
+}
+
+fn note_call_in_transaction(function: &FunctionState, outer: Option<&Arc<LoadContext>>) {
+    function.counters.in_transaction.add(1);
+    function.transaction_warning.call_once(|| {
+        tracing::warn!(
+            template = function.template(),
+            "a reader is not cached, because its connection may be in a transaction; give it a \
+             pool, or add `outside_transaction` to its attribute if none is ever open"
+        );
+    });
+    // The transaction may be older than the enclosing load.
+    if let Some(outer) = outer {
+        outer.make_private();
     }
 }
 
@@ -198,6 +274,8 @@ impl Context {
 
     /// Called as the loader starts.
     pub fn check(self, here: impl FnOnce() -> Self) {
-        LoadContext::current().inspect(|load| load.check_reload_context(|| here() == self));
+        if let Some(load) = LoadContext::current() {
+            load.check_reload_context(|| here() == self);
+        }
     }
 }

@@ -38,12 +38,6 @@ pub(crate) enum Nothing {
     NotFound = 1,
 }
 
-impl Nothing {
-    pub fn into_value(self) -> Value {
-        Arc::new(self)
-    }
-}
-
 /// What `value` holds: moved out if nobody shares it. `None` if it is of another type.
 pub(crate) fn downcast_value<V: Cacheable>(value: Value) -> Option<Result<V, Nothing>> {
     match value.downcast::<V>() {
@@ -112,13 +106,13 @@ impl Uncacheable {
     }
 }
 
-type Weigh = Box<dyn Fn(&dyn Any) -> Option<usize> + Send + Sync>;
+type Weigh = Arc<dyn Fn(&dyn Any) -> Option<usize> + Send + Sync>;
 type Summarize = fn(&dyn Any, Limits, Option<&mut Outline>) -> Result<Summary, Unwalkable>;
 type Equal = fn(&dyn Any, &dyn Any) -> bool;
 type AsDebug = fn(&dyn Any) -> Option<&dyn Debug>;
 
 /// What the runtime can do with one type of value. Each trait that the type has adds a part.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[doc(hidden)]
 pub struct ValueType {
     pub(crate) name: &'static str,
@@ -152,7 +146,7 @@ impl ValueType {
     }
 
     pub(crate) fn set_weight<T: 'static>(&mut self, weigh: fn(&T) -> usize) {
-        self.weigh = Some(Box::new(move |value| value.downcast_ref().map(weigh)));
+        self.weigh = Some(Arc::new(move |value| value.downcast_ref().map(weigh)));
     }
 
     pub fn with_serialize<T: Serialize + 'static>(self) -> Self {
@@ -286,6 +280,7 @@ impl ValueType {
     }
 
     /// Whether two examined values hold the same, in any order. `None` if their type cannot tell.
+    #[cfg(feature = "verify")]
     pub(crate) fn are_alike(&self, a: &dyn Any, b: &dyn Any) -> Option<bool> {
         if a.is::<Nothing>() || b.is::<Nothing>() {
             return Some(a.is::<Nothing>() && b.is::<Nothing>());
@@ -301,6 +296,7 @@ impl ValueType {
     }
 
     /// The path of the first field in which they differ, if there is such a field.
+    #[cfg(feature = "verify")]
     pub(crate) fn first_difference(&self, a: &dyn Any, b: &dyn Any) -> Option<String> {
         let outline = |value| {
             let mut outline = Outline::default();

@@ -117,6 +117,9 @@ impl Instantiation {
     /// The hash for a call whose key parts have these generic types. Those of the standard
     /// library do not count, so that `&str` and `String` share an entry.
     pub(crate) fn hash_with(&self, generic_parts: &str) -> u64 {
+        if generic_parts.is_empty() {
+            return self.hash;
+        }
         let is_std =
             |path: &str| ["core::", "alloc::", "std::"].iter().any(|s| path.starts_with(s));
         generic_parts

@@ -153,7 +153,7 @@ impl Invalidator {
             keys.iter().for_each(|key| l1.invalidate(key));
         }
         if !targets.prefixes.is_empty() {
-            self.l1.lock().invalidate_prefixes(&targets.prefixes);
+            self.l1.invalidate_prefixes(&targets.prefixes);
         }
     }
 

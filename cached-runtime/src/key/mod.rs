@@ -24,7 +24,11 @@ pub(crate) use spelling::other_spellings;
 /// A key's text, without the namespace. Dependencies and prefixes are names too.
 pub(crate) type Name = Arc<str>;
 
+/// One item for each key of a call.
+pub(crate) type PerKey<T> = smallvec::SmallVec<[T; 1]>;
+
 /// A key that has missed L1, in every form that the miss path needs.
+#[derive(Clone)]
 pub(crate) struct MissedKey {
     pub name: Name,
     pub packed: Packed,

@@ -2,6 +2,7 @@
 //! structure, so that no two values of a type give one text.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt::Write;
 use std::ops::Range;
 
@@ -14,6 +15,11 @@ use crate::walk::{Atom, Group, Sink, Walked, walk};
 
 /// A longer part is replaced by its hash.
 pub(super) const LONGEST_PART: usize = 128;
+
+thread_local! {
+    /// The last builder's buffer, so that a key takes one allocation.
+    static SPARE_TEXT: Cell<String> = const { Cell::new(String::new()) };
+}
 
 /// Builds a key from a template's text and parts, in order.
 #[doc(hidden)]
@@ -33,14 +39,7 @@ pub struct KeyBuilder {
 
 impl Default for KeyBuilder {
     fn default() -> Self {
-        Self {
-            text: String::with_capacity(64),
-            kinds: 0,
-            depth: 0,
-            somes: 0,
-            is_list: false,
-            list: None,
-        }
+        Self { text: SPARE_TEXT.take(), kinds: 0, depth: 0, somes: 0, is_list: false, list: None }
     }
 }
 
@@ -56,8 +55,12 @@ impl KeyBuilder {
         self
     }
 
-    pub fn finish(self) -> Key {
-        self.text.into()
+    pub fn finish(mut self) -> Key {
+        let key = Key::from(&self.text);
+        self.text.clear();
+        self.text.shrink_to(LONGEST_PART);
+        SPARE_TEXT.set(self.text);
+        key
     }
 
     /// Like [`part`](Self::part), and remembers the items of a list.
@@ -85,12 +88,12 @@ impl KeyBuilder {
     }
 
     /// The key, and one with each remembered item in its list's place.
-    pub fn finish_all(self) -> Vec<Key> {
-        let (at, items) = self.list.unwrap_or_default();
+    pub fn finish_all(mut self) -> Vec<Key> {
+        let (at, items) = self.list.take().unwrap_or_default();
         let with =
             |item: &String| [&self.text[..at.start], item, &self.text[at.end..]].concat().into();
         let mut keys = Vec::from_iter(items.iter().map(with));
-        keys.push(self.text.into());
+        keys.push(self.finish());
         keys
     }
 

@@ -4,16 +4,17 @@
 //! but is not `Send`. So it lives on a thread of its own, and hears of changes in batches.
 
 use std::cell::RefCell;
-use std::mem::{ManuallyDrop, take};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use mini_moka::unsync::Cache;
 
-use super::Hasher;
+use super::sweep::STEP;
 use super::table::ENTRY_OVERHEAD;
+use super::{Hasher, L1};
 use crate::key::EntryId;
 
 /// A batch is sent at this length, or when it adds this part of the capacity. L1 can exceed its
@@ -23,15 +24,17 @@ const BATCHES_PER_CAPACITY: u64 = 64;
 
 /// Turns keys away before their values are copied.
 pub(super) struct Admission {
-    pub capacity: u64,
+    capacity: u64,
     pub used: AtomicU64,
+    /// Set when the policy is to start, or to hear of a full batch of changes.
+    pub is_eviction_due: AtomicBool,
     /// Fingerprints of keys that were offered lately. A new one overwrites an older one.
     offered: OnceLock<Box<[AtomicU16]>>,
 }
 
 impl Admission {
     pub fn new(capacity: u64) -> Self {
-        Self { capacity, used: 0.into(), offered: OnceLock::new() }
+        Self { capacity, used: 0.into(), is_eviction_due: false.into(), offered: OnceLock::new() }
     }
 
     /// A full L1 takes a key at its second offer. mini-moka would nearly always refuse the first.
@@ -45,8 +48,8 @@ impl Admission {
         offered[(id % len) as usize].swap(fingerprint, Relaxed) == fingerprint
     }
 
-    /// Until then there is nothing to decide, so a roomy L1 needs neither the thread nor
-    /// mini-moka's memory.
+    /// There is nothing to decide until L1 is nearly half full, so a roomy one needs neither the
+    /// thread nor mini-moka's memory.
     pub fn needs_policy(&self) -> bool {
         self.used.load(Relaxed) > self.capacity / 20 * 9
     }
@@ -59,24 +62,70 @@ pub(super) enum Change {
     Removed(EntryId),
 }
 
+/// What the policy has yet to hear of.
+#[derive(Default)]
+pub(super) struct Changes {
+    list: Vec<Change>,
+    weight: u64,
+}
+
+impl Changes {
+    pub fn record(&mut self, change: Change, admission: &Admission) {
+        if let Change::Inserted(_, weight) = change {
+            self.weight += u64::from(weight);
+        }
+        self.list.push(change);
+        if self.list.len() >= BATCH_LEN || self.weight > admission.capacity / BATCHES_PER_CAPACITY {
+            admission.is_eviction_due.store(true, Relaxed);
+        }
+    }
+}
+
+/// The thread ends when this is dropped.
 pub(super) struct Policy {
-    capacity: u64,
-    batch: Vec<Change>,
-    batch_weight: u64,
     batches: Sender<Vec<Change>>,
     /// One answer for each batch. There is always exactly one that has not been read.
     evicted: Receiver<Vec<EntryId>>,
 }
 
-impl Policy {
-    /// The thread ends when this is dropped.
-    pub fn start(capacity: u64, entries: impl Iterator<Item = (EntryId, u32)>) -> Self {
-        let mut first = Vec::from_iter(entries.map(|(id, weight)| Change::Inserted(id, weight)));
+impl L1 {
+    /// Sends the changes so far to the policy, and removes what the batch before has evicted. The
+    /// thread has had a whole batch's time for that, so this rarely waits, and never under L1's lock.
+    pub(super) fn evict(&self) {
+        let evicted = {
+            let mut policy = self.policy.lock();
+            let policy = policy.get_or_insert_with(|| self.start_policy());
+            let changes = self.lock().registry.changes.replace(Changes::default());
+            self.admission.is_eviction_due.store(false, Relaxed);
+            let _ = policy.batches.send(changes.unwrap_or_default().list);
+            policy.evicted.recv().unwrap_or_default()
+        };
+        for ids in evicted.chunks(STEP) {
+            let mut locked = self.lock();
+            for id in ids {
+                if locked.remove(*id)
+                    && let Some(table) = self.table(*id)
+                {
+                    table.counters().evictions.add(1);
+                }
+            }
+        }
+    }
+
+    fn start_policy(&self) -> Policy {
+        // Changes are recorded from before the tables are read, so that none falls between the two.
+        self.lock().registry.changes = Some(Changes::default());
+        let guard = self.collector.enter_owned();
+        let mut first = Vec::from_iter(
+            self.entries(&guard).map(|(id, entry)| Change::Inserted(id, entry.weight)),
+        );
         // mini-moka sizes its popularity sketch once, when it is half full, to its entries times
         // how full it is. We insert and remove one heavy dummy entry, so that it is large enough.
+        let capacity = self.admission.capacity;
         let dummy = (capacity / 2).try_into().unwrap_or(u32::MAX);
         first.extend([Change::Inserted(0, dummy), Change::Removed(0)]);
-        let ((batches, received), (answers, evicted)) = (channel(), channel());
+        let (batches, received) = channel();
+        let (answers, evicted) = channel();
         std::thread::spawn(move || {
             let builder = Cache::builder().max_capacity(capacity).weigher(|_, weight| *weight);
             let mut cache = builder.build_with_hasher(Hasher::default());
@@ -84,28 +133,7 @@ impl Policy {
                 let _ = answers.send(apply(&mut cache, batch));
             }
         });
-        Self { capacity, batch: Vec::new(), batch_weight: 0, batches, evicted }
-    }
-
-    pub fn record(&mut self, change: Change) {
-        if let Change::Inserted(_, weight) = change {
-            self.batch_weight += u64::from(weight);
-        }
-        self.batch.push(change);
-    }
-
-    /// If the batch is full or `force` is set, sends it and returns what the one before evicted.
-    /// The thread has had a whole batch's time for that, so this rarely waits.
-    pub fn exchange(&mut self, force: bool) -> Vec<EntryId> {
-        if !force
-            && self.batch.len() < BATCH_LEN
-            && self.batch_weight <= self.capacity / BATCHES_PER_CAPACITY
-        {
-            return Vec::new();
-        }
-        self.batch_weight = 0;
-        let _ = self.batches.send(take(&mut self.batch));
-        self.evicted.recv().unwrap_or_default()
+        Policy { batches, evicted }
     }
 }
 

@@ -1,19 +1,34 @@
 //! A flight is one instance's work on one missing key. One caller leads it, and the others that
-//! want the key wait for its outcome.
+//! want the key follow it: they wait for its outcome.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
 
+use super::L1;
+use super::links::{NameHash, hash_name};
+use super::registry::Ending;
 use super::table::Entry;
-use super::{L1, Lifetime};
 use crate::codec::{Stamp, Token, Value};
-use crate::key::{MissedKey, Name};
+use crate::key::{MissedKey, Name, PerKey};
 use crate::liveness::{CHECK_EVERY, Liveness};
 
+/// One of the cache's two levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Process memory.
+    L1,
+    /// Redis, or the store in its place.
+    L2,
+}
+
+/// A key's value, and what is known of it.
 #[derive(Clone)]
 pub(crate) struct Answer {
     pub value: Value,
@@ -26,25 +41,26 @@ pub(crate) struct Answer {
     /// The same for L2.
     pub fresh_in_l2_until: Instant,
     /// The TTL of the call that has loaded or read it.
-    pub max_age: std::time::Duration,
-    /// `Some` for a fresh hit.
-    pub origin: Option<Origin>,
+    pub max_age: Duration,
+    /// For a fresh hit: where it was found, and how long it had been there.
+    pub origin: Option<(Level, Option<Duration>)>,
 }
-
-/// One of the cache's two levels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Level {
-    /// Process memory.
-    L1,
-    /// Redis, or the store in its place.
-    L2,
-}
-
-/// Where a hit was found, and how long it had been there.
-type Origin = (Level, Option<std::time::Duration>);
 
 impl Answer {
+    /// One that has no dependencies, and that L2 does not vouch for.
+    pub fn bare(value: Value, fresh_until: Instant) -> Self {
+        Self {
+            value,
+            is_null: false,
+            dependencies: Vec::new(),
+            stamp: Stamp::unproven(),
+            fresh_until,
+            fresh_in_l2_until: fresh_until,
+            max_age: Duration::ZERO,
+            origin: None,
+        }
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &Name> + Clone {
         self.dependencies.iter().map(|(name, _)| name)
     }
@@ -52,8 +68,9 @@ impl Answer {
 
 #[derive(Clone)]
 pub(crate) enum Outcome {
-    /// The flag is set if one of its dependencies was invalidated during the flight.
-    Answered(Answer, bool),
+    Answered(Box<Answer>),
+    /// The same, but one of its dependencies was invalidated during the flight.
+    Outdated(Box<Answer>),
     /// The load failed, panicked or is overdue.
     Failed,
     /// The load limits turned the leader away.
@@ -62,98 +79,144 @@ pub(crate) enum Outcome {
     Retry,
 }
 
-pub(crate) struct Flight {
-    pub(super) key: Arc<MissedKey>,
-    /// After failures, several flights of one key run side by side. This tells them apart.
-    pub(super) retry_slot: usize,
-    /// How many invalidations this instance had seen when the flight began.
-    pub(super) began: u64,
-    /// When followers give up on it.
-    pub deadline: Mutex<Instant>,
-    pub(super) leader: Arc<Liveness>,
-    /// Set while its leader queues for `max_loads`.
-    pub is_queued: AtomicBool,
-    pub(super) followers: AtomicUsize,
-    pub(super) outcome: SetOnce<Outcome>,
+pub(super) struct Flight {
+    pub key: MissedKey,
+    pub name_hash: NameHash,
+    pub followers: AtomicUsize,
+    outcome: SetOnce<Outcome>,
 }
 
-impl Flight {
+/// The keys of one call, each with the flight that the call may come to lead.
+pub(crate) struct Flights {
+    pub(super) all: PerKey<Flight>,
+    /// How many invalidations this instance had seen when they began.
+    pub(super) began: AtomicU64,
+    /// When followers give up on them.
+    pub deadline: Mutex<Instant>,
+    /// Set while the leader queues for `max_loads`.
+    pub is_queued: AtomicBool,
+    pub liveness: Liveness,
+}
+
+impl Flights {
+    pub fn new(keys: PerKey<MissedKey>, now: Instant) -> Arc<Self> {
+        let flight = |key: MissedKey| Flight {
+            name_hash: hash_name(&key.name),
+            key,
+            followers: 0.into(),
+            outcome: SetOnce::new(),
+        };
+        Arc::new(Self {
+            all: keys.into_iter().map(flight).collect(),
+            began: 0.into(),
+            deadline: now.into(),
+            is_queued: false.into(),
+            liveness: Liveness::default(),
+        })
+    }
+
+    pub fn key(&self, at: usize) -> &MissedKey {
+        &self.all[at].key
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &MissedKey> + Clone {
+        self.all.iter().map(|flight| &flight.key)
+    }
+
+    /// The flight has been detached, so nobody else can join it now.
+    fn tell(&self, at: usize, outcome: impl FnOnce() -> Outcome) {
+        if self.all[at].followers.load(Relaxed) > 0 {
+            let _ = self.all[at].outcome.set(outcome());
+        }
+    }
+}
+
+/// A place in another call's flight.
+pub(crate) struct Follower {
+    pub(super) flights: Arc<Flights>,
+    pub(super) at: usize,
+    /// No other follower of the flight has the same.
+    pub number: usize,
+}
+
+impl Follower {
     /// Waits on behalf of a call that began when this instance had seen `called` invalidations.
-    /// A call that `holds_a_slot` must not wait for a leader that may need that slot.
-    pub async fn wait(
-        &self,
-        called: u64,
-        holds_a_slot: bool,
-        gives_up: impl Fn() -> bool,
-    ) -> Outcome {
+    /// `gives_up` is asked from time to time, with whether the leader is queueing for a slot.
+    pub async fn wait(&self, called: u64, gives_up: impl Fn(bool) -> Option<Outcome>) -> Outcome {
+        let Flights { all, began, deadline, is_queued, liveness } = &*self.flights;
         loop {
-            if holds_a_slot && self.is_queued.load(Ordering::Relaxed) {
-                return Outcome::Retry;
-            }
-            let deadline = (Instant::now() + CHECK_EVERY).min(*self.deadline.lock());
-            match timeout_at(deadline, self.outcome.wait()).await {
+            let next_look = (Instant::now() + CHECK_EVERY).min(*deadline.lock());
+            match timeout_at(next_look, all[self.at].outcome.wait()).await {
                 // That invalidation may have returned before this call began.
-                Ok(Outcome::Answered(_, true)) if called > self.began => return Outcome::Retry,
+                Ok(Outcome::Outdated(_)) if called > began.load(Relaxed) => return Outcome::Retry,
                 Ok(outcome) => return outcome.clone(),
-                Err(_) if self.leader.is_parked() => {
-                    *self.deadline.lock() = Instant::now();
+                Err(_) if liveness.is_parked() => {
+                    *deadline.lock() = Instant::now();
                     return Outcome::Retry;
                 }
-                Err(_) if *self.deadline.lock() <= Instant::now() || gives_up() => {
-                    return Outcome::Failed;
-                }
+                Err(_) if *deadline.lock() <= Instant::now() => return Outcome::Failed,
                 Err(_) => {}
             }
-        }
-    }
-}
-
-/// The duty to end a flight. If it is dropped, one of the followers takes over.
-pub(crate) struct Leader {
-    pub(super) l1: Arc<L1>,
-    pub flight: Arc<Flight>,
-    pub(super) has_ended: bool,
-}
-
-impl Leader {
-    /// Hands `answer` to the followers. With `keep`, which gives the value's size and lifetime,
-    /// L1 keeps a copy, unless an invalidation has overtaken the flight. Returns whether it did.
-    pub fn complete(mut self, answer: &Answer, keep: Option<(usize, Lifetime)>) -> bool {
-        let (l1, key) = (&self.l1, &self.flight.key);
-        let mut copy = keep.filter(|_| l1.is_enabled()).and_then(|(bytes, lifetime)| {
-            let (table, entry) = (l1.table(key.packed.id)?, Entry::new(key, answer, bytes));
-            if entry.weight as usize > l1.max_entry {
-                return None;
+            if let Some(outcome) = gives_up(is_queued.load(Relaxed)) {
+                return outcome;
             }
-            let is_admitted = l1.admission.admits(key.packed.id, entry.weight);
-            table.owner().1.evictions.add((!is_admitted).into());
-            is_admitted.then(|| (entry, table.copy(&answer.value), lifetime))
-        });
-        let was_offered = copy.is_some();
-        let is_outdated = l1.lock().end_flight(&self.flight, answer, &mut copy);
-        self.tell(|| Outcome::Answered(answer.clone(), is_outdated));
-        was_offered && copy.is_none()
-    }
-
-    /// Ends the flight with no value.
-    pub fn abandon(&mut self, outcome: Outcome) {
-        if !self.has_ended {
-            self.l1.lock().detach(&self.flight);
-            self.tell(|| outcome);
-        }
-    }
-
-    /// The flight has been detached, so nobody else can join now.
-    fn tell(&mut self, outcome: impl FnOnce() -> Outcome) {
-        self.has_ended = true;
-        if self.flight.followers.load(Ordering::Relaxed) > 0 {
-            let _ = self.flight.outcome.set(outcome());
         }
     }
 }
 
-impl Drop for Leader {
-    fn drop(&mut self) {
-        self.abandon(Outcome::Retry);
+/// How L1 is to keep a value.
+#[derive(Clone, Copy)]
+pub(crate) struct Keep {
+    pub bytes: usize,
+    pub ttl: Duration,
+    pub ttl_if_hot: Duration,
+}
+
+impl L1 {
+    /// Ends a flight, and hands `answer` to its followers. With `keep`, L1 takes a copy, unless an
+    /// invalidation has overtaken the flight.
+    pub fn complete(&self, flights: &Arc<Flights>, at: usize, answer: &Answer, keep: Option<Keep>) {
+        let key = flights.key(at);
+        let mut entry = keep.and_then(|keep| self.admit(key, answer, keep.bytes));
+        let mut ending = Ending::Detached;
+        match (self.table(key.packed.id), keep) {
+            (Some(table), Some(keep)) if entry.is_some() => {
+                table.with_copy(&answer.value, &mut |insert| {
+                    let mut locked = self.lock();
+                    ending = locked.end_flight(flights, at, answer);
+                    if ending == Ending::Current
+                        && let Some(entry) = entry.take()
+                    {
+                        locked.keep(key.packed.id, entry, keep, answer, insert);
+                    }
+                })
+            }
+            _ => ending = self.lock().end_flight(flights, at, answer),
+        }
+        flights.tell(at, || match ending {
+            Ending::Outdated => Outcome::Outdated(answer.clone().into()),
+            Ending::Current | Ending::Detached => Outcome::Answered(answer.clone().into()),
+        });
+        if self.admission.is_eviction_due.load(Relaxed) {
+            self.evict();
+        }
+    }
+
+    fn admit(&self, key: &MissedKey, answer: &Answer, bytes: usize) -> Option<Entry> {
+        let entry = Entry::new(key, answer, bytes);
+        if !self.is_enabled() || entry.weight as usize > self.max_entry {
+            return None;
+        }
+        if !self.admission.admits(key.packed.id, entry.weight) {
+            self.table(key.packed.id)?.counters().evictions.add(1);
+            return None;
+        }
+        Some(entry)
+    }
+
+    /// Ends a flight with no value. It does nothing to one that has ended, or never began.
+    pub fn abandon(&self, flights: &Arc<Flights>, at: usize, outcome: &Outcome) {
+        self.lock().detach(flights, at);
+        flights.tell(at, || outcome.clone());
     }
 }

@@ -40,7 +40,8 @@ impl HotKeys {
         if self.since_halving >= HALVE_AFTER {
             self.keys.values_mut().for_each(|(samples, _)| *samples /= 2);
             self.keys.retain(|_, (samples, _)| *samples > 0);
-            (self.total, self.since_halving) = (self.total.div_ceil(2), 0);
+            self.total = self.total.div_ceil(2);
+            self.since_halving = 0;
         }
     }
 
@@ -49,6 +50,7 @@ impl HotKeys {
     }
 
     /// The `count` hottest keys, each with its share of the samples.
+    #[cfg(feature = "admin")]
     pub fn top(&self, count: usize) -> Vec<(EntryId, Name, f64)> {
         let share = |samples: u32| f64::from(samples) / f64::from(self.total);
         let named = self

@@ -5,27 +5,28 @@ use std::collections::VecDeque;
 use hashlink::LinkedHashMap;
 
 use super::Hasher;
+use super::links::{NameHash, hash_name};
 use crate::key::Name;
 
 /// Stands for the dependencies that were too many to list, so every invalidation matches it.
 pub(crate) const ANY_NAME: &str = "%any";
 
 const NAMES: usize = 16_384;
-const PREFIXES: usize = 64;
+const PREFIXES: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Log {
     /// Counts the invalidations so far.
     pub position: u64,
     /// The hash of a name and its latest invalidation, oldest first.
-    names: LinkedHashMap<u64, u64, Hasher>,
+    names: LinkedHashMap<NameHash, u64, Hasher>,
     prefixes: VecDeque<(Name, u64)>,
     /// Invalidations up to this position have been forgotten, and so match every name.
     forgotten: u64,
 }
 
 impl Log {
-    pub fn add_name(&mut self, hash: u64) {
+    pub fn add_name(&mut self, hash: NameHash) {
         self.position += 1;
         self.names.insert(hash, self.position);
         if self.names.len() > NAMES {
@@ -43,11 +44,14 @@ impl Log {
         }
     }
 
-    pub fn has_since(&self, since: u64, name: &str, hash: u64) -> bool {
+    pub fn has_since(&self, since: u64, name: &str) -> bool {
+        if self.position == since {
+            return false;
+        }
         let mut prefixes = self.prefixes.iter().rev().take_while(|(_, at)| *at > since);
         self.forgotten > since
-            || (self.position > since && name == ANY_NAME)
-            || self.names.get(&hash).is_some_and(|at| *at > since)
+            || name == ANY_NAME
+            || self.names.get(&hash_name(name)).is_some_and(|at| *at > since)
             || prefixes.any(|(prefix, _)| name.starts_with(&**prefix))
     }
 }

@@ -3,36 +3,38 @@
 //! Each function has a lock-free [`Table`], and a hit reads nothing else. Every change takes the
 //! one lock of the [`Registry`], so that "has this load been invalidated?" and "keep its value"
 //! are a single step. Values are cloned before that lock is taken, and dropped after it is
-//! released.
+//! released. What has to look at every entry reads the tables without the lock.
 
 mod eviction;
 mod flight;
 mod hot;
+mod links;
 mod log;
 mod registry;
+mod sweep;
 mod table;
 
 use std::any::Any;
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use seize::Collector;
-use tokio::time::Instant;
 
 pub use flight::Level;
-pub(crate) use flight::{Answer, Flight, Leader, Outcome};
+pub(crate) use flight::{Answer, Flights, Follower, Keep, Outcome};
 pub(crate) use log::ANY_NAME;
-pub(crate) use table::Lifetime;
+pub(crate) use registry::Locked;
 
 use crate::codec::{Cacheable, Nothing};
 use crate::function::{Instantiation, Options};
 use crate::key::{EntryId, Packed, Parts, packs_to, table_of};
+use crate::slots::Slots;
 use crate::stats::Counters;
-use eviction::Admission;
+use eviction::{Admission, Policy};
 use registry::Registry;
 use table::{AnyTable, Table};
 
@@ -40,58 +42,33 @@ type Hasher = foldhash::fast::RandomState;
 
 /// The most hits that are sampled between two looks at the samples.
 const SAMPLES: usize = 256;
-const SEGMENT_LEN: usize = 256;
-
-/// Tables by number. A program with more functions gets more segments, so that no table moves.
-struct Segment {
-    tables: [OnceLock<Box<dyn AnyTable>>; SEGMENT_LEN],
-    next: OnceLock<Box<Segment>>,
-}
-
-impl Segment {
-    fn new() -> Self {
-        Self { tables: [const { OnceLock::new() }; SEGMENT_LEN], next: OnceLock::new() }
-    }
-
-    #[inline(always)]
-    fn get(&self, number: usize) -> &OnceLock<Box<dyn AnyTable>> {
-        self.tables.get(number).unwrap_or_else(|| self.get_later(number))
-    }
-
-    #[cold]
-    fn get_later(&self, number: usize) -> &OnceLock<Box<dyn AnyTable>> {
-        self.next.get_or_init(|| Box::new(Self::new())).get(number - SEGMENT_LEN)
-    }
-}
 
 pub(crate) struct L1 {
-    tables: Segment,
+    tables: Slots<Box<dyn AnyTable>>,
     /// Frees what the tables remove, once no hit can be reading it.
     collector: Arc<Collector>,
     /// How many more hits should be sampled. Misses raise it, because the eviction policy needs
     /// samples only while there are misses. So does each tick, for the list of hot keys.
     samples_wanted: CachePadded<AtomicIsize>,
     samples: ArrayQueue<EntryId>,
-    /// Whether any function has a share of its hits verified.
-    pub is_verifying: AtomicBool,
     is_enabled: AtomicBool,
     pub max_entry: usize,
     admission: CachePadded<Admission>,
+    policy: Mutex<Option<Policy>>,
     registry: CachePadded<Mutex<Registry>>,
 }
 
 impl L1 {
     pub fn new(capacity: u64, max_entry: u64) -> Self {
         Self {
-            tables: Segment::new(),
+            tables: Slots::new(),
             collector: Arc::default(),
             samples_wanted: AtomicIsize::new(SAMPLES as isize).into(),
             samples: ArrayQueue::new(SAMPLES),
-
-            is_verifying: AtomicBool::new(false),
             is_enabled: AtomicBool::new(true),
             max_entry: max_entry.min(u32::MAX.into()) as usize,
             admission: Admission::new(capacity).into(),
+            policy: Mutex::default(),
             registry: Mutex::new(Registry::default()).into(),
         }
     }
@@ -106,11 +83,9 @@ impl L1 {
         parts: &impl Parts,
         nothing: &Cell<Option<Nothing>>,
     ) -> Option<V> {
-        if self.is_verifying.load(Ordering::Relaxed) && self.draws(function) {
-            return None;
-        }
-        let table: &dyn Any = &**self.tables.get(function.id as usize).get()?;
-        let (table, id) = (table.downcast_ref::<Table<V>>()?, function.entry_id(parts)?);
+        let table: &dyn Any = &**self.tables.slot(function.id as usize).get()?;
+        let table = table.downcast_ref::<Table<V>>()?;
+        let id = function.entry_id(parts)?;
         table.hit(
             id,
             |key| packs_to(parts, key),
@@ -120,13 +95,6 @@ impl L1 {
                 value.as_ref().inspect_err(|kind| nothing.set(Some(**kind))).ok().cloned()
             },
         )
-    }
-
-    /// Whether this call is to be verified, which the miss path does.
-    #[cold]
-    fn draws(&self, function: &Instantiation) -> bool {
-        let table = self.tables.get(function.id as usize).get();
-        table.is_some_and(|table| table.owner().1.verified_share.draw_for_l1(function.id))
     }
 
     /// A hit for the miss path, which also needs to know what the value was built from.
@@ -140,11 +108,11 @@ impl L1 {
         counters: &Arc<Counters>,
     ) {
         let new = || Table::<V>::new(function, self.collector.clone(), counters.clone());
-        self.tables.get(function.id as usize).get_or_init(|| Box::new(new()));
+        self.tables.slot(function.id as usize).get_or_init(|| Box::new(new()));
     }
 
     fn table(&self, id: EntryId) -> Option<&dyn AnyTable> {
-        Some(&**self.tables.get(table_of(id)).get()?)
+        Some(&**self.tables.slot(table_of(id)).get()?)
     }
 
     #[inline(always)]
@@ -163,12 +131,23 @@ impl L1 {
         self.is_enabled.load(Ordering::Relaxed)
     }
 
-    /// Frees expired entries, a few at a time. It looks only if there can be any.
-    pub async fn sweep(&self) {
-        let mut position = self.lock().start_sweep(Instant::now());
-        while let Some(from) = position {
-            position = self.lock().sweep_from(from, Instant::now());
-            tokio::task::yield_now().await;
+    /// A hit never looks at the mode: where L1 is off, it is simply empty.
+    pub fn set_enabled(&self, is_enabled: bool) {
+        self.is_enabled.store(is_enabled, Ordering::Relaxed);
+        if !is_enabled {
+            self.invalidate_prefixes(&["".into()]);
+        }
+    }
+
+    pub fn entry_count(&self) -> u32 {
+        self.tables.iter().map(|table| table.len() as u32).sum()
+    }
+
+    /// The upkeep of every tick.
+    pub fn tidy(&self) {
+        self.lock().tidy();
+        if self.policy.lock().is_some() {
+            self.evict();
         }
     }
 }

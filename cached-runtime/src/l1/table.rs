@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use nohash_hasher::BuildNoHashHasher;
 use papaya::ResizeMode;
-use seize::{Collector, Guard, LocalGuard};
+use seize::{Collector, Guard, LocalGuard, OwnedGuard};
 use tokio::time::Instant;
 
 use super::{Answer, Level};
 use crate::clock::{coarse_deadline, coarse_now, millis, nanos, time_until};
-use crate::codec::{Cacheable, Nothing, Stamp, Value, downcast_value};
+use crate::codec::{Cacheable, Nothing, Stamp, Value};
 use crate::function::{Instantiation, Options};
 use crate::key::{EntryId, MissedKey, Name, Packed, PackedBytes};
 use crate::stats::Counters;
@@ -25,12 +25,8 @@ const NAME_OVERHEAD: usize = 72;
 
 const DEAD: i64 = i64::MIN;
 
-/// How long L1 is to keep a value.
-#[derive(Clone, Copy)]
-pub(crate) struct Lifetime {
-    pub normal: Duration,
-    pub if_hot: Duration,
-}
+/// Puts a copy that has been made beforehand into its table.
+pub(super) type Insert<'a> = &'a mut dyn FnMut(EntryId, Entry, &LocalGuard<'_>);
 
 /// All of an entry but its value. What a hit reads comes first.
 #[repr(C)]
@@ -57,7 +53,8 @@ pub(super) struct Entry {
 impl Entry {
     /// It is dead until [`start`](Self::start).
     pub fn new(key: &MissedKey, answer: &Answer, value_bytes: usize) -> Self {
-        let (mut bytes, mut names) = (key.packed.bytes.clone(), None);
+        let mut bytes = key.packed.bytes.clone();
+        let mut names = None;
         if answer.dependencies.is_empty() && bytes.len() + key.name.len() <= bytes.capacity() {
             bytes.extend_from_slice(key.name.as_bytes());
         } else {
@@ -84,15 +81,25 @@ impl Entry {
         }
     }
 
-    pub fn start(&mut self, now: Instant, ttl: Duration, fresh_in_l2_until: Instant) {
-        self.longer_in_l2 = millis(fresh_in_l2_until - (now + ttl)).try_into().unwrap_or(u32::MAX);
+    /// Gives when it expires.
+    pub fn start(&mut self, ttl: Duration, answer: &Answer) -> Instant {
+        let now = Instant::now();
+        let ttl = ttl.min(answer.fresh_until - now);
+        let expires = now + ttl;
         self.coarse_deadline = coarse_deadline(ttl).into();
-        (self.expires, self.ttl_secs) = (nanos(now + ttl).into(), ttl.as_secs_f32());
+        self.expires = nanos(expires).into();
+        self.ttl_secs = ttl.as_secs_f32();
+        self.longer_in_l2 =
+            millis(answer.fresh_in_l2_until - expires).try_into().unwrap_or(u32::MAX);
+        expires
     }
 
-    /// Does nothing if another value has taken the place of the one that was stamped `old`.
-    pub fn restamp(&self, old: Stamp, new: Stamp) {
-        let _ = self.stamp.compare_exchange(old.0, new.0, Ordering::Relaxed, Ordering::Relaxed);
+    pub fn stamp(&self) -> Stamp {
+        Stamp(self.stamp.load(Ordering::Relaxed))
+    }
+
+    pub fn set_stamp(&self, stamp: Stamp) {
+        self.stamp.store(stamp.0, Ordering::Relaxed);
     }
 
     /// Makes it a miss. False if it was dead already.
@@ -132,21 +139,48 @@ impl Entry {
         self.names.as_ref().map_or(&[], |names| &names[1..])
     }
 
+    fn answer(&self, value: Value, options: &Options) -> Answer {
+        let now = Instant::now();
+        let left = self.time_left(now);
+        let max_age = options.max_age(self.is_null);
+        // Where TTLs are expressions, the call that stored it may have had a longer one.
+        let excess = Duration::from_secs_f32((self.max_age_secs - max_age.as_secs_f32()).max(0.0));
+        let left_in_l2 = left + Duration::from_millis(self.longer_in_l2.into());
+        Answer {
+            value,
+            is_null: self.is_null,
+            dependencies: self.dependencies().iter().map(|name| (name.clone(), None)).collect(),
+            stamp: self.stamp(),
+            fresh_until: now + left,
+            fresh_in_l2_until: now + left_in_l2.saturating_sub(excess),
+            max_age,
+            origin: Some((
+                Level::L1,
+                Some(Duration::from_secs_f32(self.ttl_secs).saturating_sub(left)),
+            )),
+        }
+    }
+
     /// The names whose invalidation drops it.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.dependencies().iter().map(|name| &**name).chain([self.name()])
     }
 }
 
+type Entries<'g> = Box<dyn Iterator<Item = (EntryId, &'g Entry)> + Send + 'g>;
+
 /// A table, whatever the type of its values.
 pub(super) trait AnyTable: Any + Send + Sync {
-    fn owner(&self) -> (&'static Instantiation, &Counters);
+    #[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only operators ask"))]
+    fn function(&self) -> &'static Instantiation;
+    fn counters(&self) -> &Counters;
+    fn len(&self) -> usize;
     /// Counts as a hit.
     fn get(&self, key: &Packed, options: &Options) -> Option<Answer>;
     fn entry<'g>(&self, id: EntryId, guard: &'g LocalGuard<'_>) -> Option<&'g Entry>;
-    /// A copy that nobody shares, so that `insert` can move it without running `Clone`.
-    fn copy(&self, value: &Value) -> Value;
-    fn insert(&self, id: EntryId, entry: Entry, copy: Value, guard: &LocalGuard<'_>);
+    fn entries<'g>(&'g self, guard: &'g OwnedGuard<'_>) -> Entries<'g>;
+    /// Clones `value` before it calls `then`, so that no user's `Clone` runs under a lock.
+    fn with_copy(&self, value: &Value, then: &mut dyn FnMut(Insert<'_>));
     fn remove(&self, id: EntryId, guard: &LocalGuard<'_>);
 }
 
@@ -188,14 +222,25 @@ impl<V: Cacheable> Table<V> {
         let is_hit = is_key(entry.bytes.get(..entry.key_len as usize)?)
             && entry.is_fresh()
             && options.is_none_or(|options| entry.is_young_enough(options));
-        is_hit.then(|| self.counters.fast_hits.count(guard.thread_id(), entry.is_null))?;
+        if !is_hit {
+            return None;
+        }
+        self.counters.fast_hits.count(guard.thread_id(), entry.is_null);
         read(entry, value)
     }
 }
 
 impl<V: Cacheable> AnyTable for Table<V> {
-    fn owner(&self) -> (&'static Instantiation, &Counters) {
-        (self.function, &self.counters)
+    fn function(&self) -> &'static Instantiation {
+        self.function
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    fn len(&self) -> usize {
+        self.slots.len()
     }
 
     fn get(&self, key: &Packed, options: &Options) -> Option<Answer> {
@@ -204,31 +249,11 @@ impl<V: Cacheable> AnyTable for Table<V> {
             |bytes| *bytes == *key.bytes,
             Some(options),
             |entry, value| {
-                let now = Instant::now();
-                let left = entry.time_left(now);
-                let max_age = options.max_age(entry.is_null);
-                let excess = (entry.max_age_secs - max_age.as_secs_f32()).max(0.0);
-                let left_in_l2 = left + Duration::from_millis(entry.longer_in_l2.into());
-                Some(Answer {
-                    value: value
-                        .clone()
-                        .map_or_else(|nothing| Arc::new(nothing) as Value, |value| Arc::new(value)),
-                    is_null: entry.is_null,
-                    dependencies: entry
-                        .dependencies()
-                        .iter()
-                        .map(|name| (name.clone(), None))
-                        .collect(),
-                    stamp: Stamp(entry.stamp.load(Ordering::Relaxed)),
-                    fresh_until: now + left,
-                    fresh_in_l2_until: now
-                        + left_in_l2.saturating_sub(Duration::from_secs_f32(excess)),
-                    max_age,
-                    origin: Some((
-                        Level::L1,
-                        Some(Duration::from_secs_f32(entry.ttl_secs).saturating_sub(left)),
-                    )),
-                })
+                let value: Value = match value {
+                    Ok(value) => Arc::new(value.clone()),
+                    Err(nothing) => Arc::new(*nothing),
+                };
+                Some(entry.answer(value, options))
             },
         )
     }
@@ -237,12 +262,18 @@ impl<V: Cacheable> AnyTable for Table<V> {
         self.slots.get(&id, guard).map(|slot| &slot.entry)
     }
 
-    fn copy(&self, value: &Value) -> Value {
-        value.downcast_ref::<V>().map_or_else(|| value.clone(), |value| Arc::new(value.clone()))
+    fn entries<'g>(&'g self, guard: &'g OwnedGuard<'_>) -> Entries<'g> {
+        Box::new(self.slots.iter(guard).map(|(id, slot)| (*id, &slot.entry)))
     }
 
-    fn insert(&self, id: EntryId, entry: Entry, copy: Value, guard: &LocalGuard<'_>) {
-        downcast_value(copy).map(|value| self.slots.insert(id, Slot { value, entry }, guard));
+    fn with_copy(&self, value: &Value, then: &mut dyn FnMut(Insert<'_>)) {
+        let nothing = value.downcast_ref::<Nothing>().copied();
+        let mut copy = value.downcast_ref::<V>().cloned().map(Ok).or(nothing.map(Err));
+        then(&mut |id, entry, guard| {
+            if let Some(value) = copy.take() {
+                self.slots.insert(id, Slot { value, entry }, guard);
+            }
+        });
     }
 
     fn remove(&self, id: EntryId, guard: &LocalGuard<'_>) {

@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::instance::{FunctionState, Instance};
+use super::Miss;
 use crate::codec::{MAX_DEPENDENCIES, Stamp, Token};
 use crate::function::other_spellings;
-use crate::key::{Key, MissedKey, Name};
+use crate::instance::{FunctionState, Instance};
+use crate::key::{Key, Name, PerKey};
 use crate::l1::SlowPathGuard;
 
 /// Each entry of a batch depends on all that its loader read, so the product needs a limit.
@@ -58,6 +59,7 @@ pub(super) struct LocalAnswer {
 /// What a loader has used.
 #[derive(Default)]
 pub(super) struct Observed {
+    pub started: Option<Instant>,
     pub dependencies: BTreeMap<Name, ObservedDependency>,
     pub local_answers: BTreeMap<Stamp, LocalAnswer>,
     /// Set if there were too many to list.
@@ -66,8 +68,6 @@ pub(super) struct Observed {
     pub ends: Option<Instant>,
     /// Whether there were rows that may not be committed, which only this caller may see.
     pub is_private: bool,
-    /// Whether a nested hit has differed from its loader, and so is to blame if this one does.
-    pub has_differed: bool,
 }
 
 impl Observed {
@@ -79,29 +79,44 @@ impl Observed {
 }
 
 pub(crate) struct LoadContext {
-    pub(super) instance: Arc<Instance>,
     pub(super) function: Arc<FunctionState>,
-    pub(super) keys: SmallVec<[Arc<MissedKey>; 1]>,
-    pub(super) key_names: OnceLock<HashSet<Name>>,
+    /// The keys that are being loaded.
+    pub(super) keys: PerKey<Name>,
+    /// The same, for a batch that makes nested calls.
+    key_set: OnceLock<HashSet<Name>>,
     /// The load whose loader started this one, on any cache.
-    pub(super) outer: Option<Arc<LoadContext>>,
-    pub(super) is_reload: bool,
-    /// Whether its value is compared with a cached one, so that nested hits are verified too.
-    pub(super) verifies: bool,
+    outer: Option<Arc<LoadContext>>,
+    is_reload: bool,
     /// Whether this load, or one round it, can store its value in L2.
     pub(super) may_fill_l2: bool,
-    /// How long a marker must last for this load's entries, and those of the loads round it.
     pub(super) marker_life: Duration,
     /// The markers that were made before the loader started.
     pub(super) markers: BTreeMap<Name, Token>,
     /// `None` once the load has ended, which a spawned task can outlive.
-    pub(super) observed: Mutex<Option<Observed>>,
+    observed: Mutex<Option<Observed>>,
 }
 
 impl LoadContext {
+    pub(super) fn of(miss: &Miss) -> Arc<Self> {
+        Arc::new(Self {
+            function: miss.function.clone(),
+            keys: miss
+                .unanswered()
+                .into_iter()
+                .map(|at| miss.flights.key(at).name.clone())
+                .collect(),
+            key_set: OnceLock::new(),
+            outer: miss.nesting.outer.clone(),
+            is_reload: miss.is_reload,
+            may_fill_l2: miss.has_a_token() || miss.nesting.may_fill_l2(),
+            marker_life: miss.marker_life(),
+            markers: miss.markers.proven.clone(),
+            observed: Some(Observed { started: Some(miss.now), ..Observed::default() }).into(),
+        })
+    }
+
     pub fn current() -> Option<Arc<Self>> {
-        let mut loads = std::iter::successors(LOAD.try_get().ok(), |load| load.outer.clone());
-        loads.find(|load| load.observed.lock().is_some())
+        LOAD.try_with(|load| load.running().next().cloned()).ok()?
     }
 
     /// Polls the loader as this load.
@@ -110,24 +125,38 @@ impl LoadContext {
         LOAD.sync_scope(self.clone(), poll)
     }
 
-    /// Those on `instance` of this load and the running loads round it, innermost first.
-    pub(super) fn on<'a>(&'a self, instance: &'a Arc<Instance>) -> impl Iterator<Item = &'a Self> {
-        std::iter::successors(Some(self), |load| load.outer.as_deref())
-            .filter(|load| Arc::ptr_eq(&load.instance, instance) && load.observed.lock().is_some())
+    pub(super) fn end(&self) -> Option<Observed> {
+        self.observed.lock().take()
+    }
+
+    /// Those of this load and the loads round it that have not ended, innermost first.
+    fn running(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        std::iter::successors(Some(self), |load| load.outer.as_ref())
+            .filter(|load| load.observed.lock().is_some())
+    }
+
+    /// The same, but only those on `instance`.
+    pub(super) fn on<'a>(
+        self: &'a Arc<Self>,
+        instance: &'a Arc<Instance>,
+    ) -> impl Iterator<Item = &'a Arc<Self>> {
+        self.running().filter(|load| Arc::ptr_eq(&load.function.instance, instance))
+    }
+
+    /// The same, on this load's own cache.
+    pub(super) fn and_enclosing(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        self.on(&self.function.instance)
     }
 
     pub(super) fn is_loading(&self, name: &Name) -> bool {
         match &self.keys[..] {
-            [only] => only.name == *name,
-            all => self
-                .key_names
-                .get_or_init(|| all.iter().map(|key| key.name.clone()).collect())
-                .contains(name),
+            [only] => only == name,
+            all => self.key_set.get_or_init(|| all.iter().cloned().collect()).contains(name),
         }
     }
 
     /// Makes this load, and those round it on the same cache, depend on `names`.
-    pub(super) fn depend_on(&self, names: &[(Name, Option<Token>)]) {
+    pub(super) fn depend_on(self: &Arc<Self>, names: &[(Name, Option<Token>)]) {
         self.observe(|observed, limit| {
             for (name, token) in names {
                 match (observed.dependency(name, limit), token) {
@@ -143,7 +172,7 @@ impl LoadContext {
 
     /// The same for names whose data has not been read, or was read from `answer`.
     pub(super) fn note<'a>(
-        &self,
+        self: &Arc<Self>,
         names: impl Iterator<Item = &'a Name> + Clone,
         answer: Option<LocalAnswer>,
     ) {
@@ -156,10 +185,11 @@ impl LoadContext {
     }
 
     /// `change` also gets the most dependencies that the load may have.
-    fn observe(&self, change: impl Fn(&mut Observed, usize)) {
-        for load in self.on(&self.instance) {
-            let limit = MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1));
-            load.observed.lock().iter_mut().for_each(|observed| change(observed, limit));
+    fn observe(self: &Arc<Self>, change: impl Fn(&mut Observed, usize)) {
+        for load in self.and_enclosing() {
+            if let Some(observed) = &mut *load.observed.lock() {
+                change(observed, MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1)));
+            }
         }
     }
 
@@ -170,12 +200,13 @@ impl LoadContext {
         }
     }
 
-    pub(super) fn note_difference(&self) {
-        self.observe(|observed, _| observed.has_differed = true);
-    }
-
-    pub(super) fn make_private(&self) {
-        self.observed.lock().iter_mut().for_each(|observed| observed.is_private = true);
+    /// Keeps the values of this load, and of all round it, to their own callers.
+    pub fn make_private(self: &Arc<Self>) {
+        for load in self.running() {
+            if let Some(observed) = &mut *load.observed.lock() {
+                observed.is_private = true;
+            }
+        }
     }
 
     /// If this is a background reload for which `has_context` is false, discards its value, and
@@ -185,7 +216,7 @@ impl LoadContext {
             self.end_by(Instant::now());
             if !self.function.reloads_in_caller.swap(true, Relaxed) {
                 tracing::warn!(
-                    template = self.function.template,
+                    template = self.function.template(),
                     "`with` or `cache` gives something else in a background task, so \
                      `stale_while_revalidate` is off; pass the task-local as an argument"
                 );

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Share;
 use super::hits::Hits;
 
 #[derive(Default)]
@@ -82,7 +81,7 @@ macro_rules! figures {
         #[derive(Default)]
         pub(crate) struct Counters {
             pub fast_hits: Hits,
-            pub verified_share: Share,
+
             $(pub $count: Count,)*
             $(pub $level: Count,)*
             pub load_latency: Timer,

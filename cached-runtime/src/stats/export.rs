@@ -1,13 +1,9 @@
 //! Reports snapshots to the `metrics` facade, so that a hit never has to.
 
-use std::time::{Duration, Instant};
-
 use metrics::Histogram;
 use parking_lot::Mutex;
 
 use super::{Breaker, Counters, FamilyStats, Stats};
-
-const EXPORT_EVERY: Duration = Duration::from_millis(500);
 
 const LOAD_DURATION: &str = "cache_load_duration_seconds";
 const L2_DURATION: &str = "cache_l2_request_duration_seconds";
@@ -32,12 +28,12 @@ macro_rules! on_each_facade {
 
 pub(crate) struct Exporter {
     namespace: String,
-    last: Mutex<(Instant, Option<Stats>)>,
+    last: Mutex<Option<Stats>>,
 }
 
 impl Exporter {
     pub fn new(namespace: &str) -> Self {
-        Self { namespace: namespace.into(), last: Mutex::new((Instant::now(), None)) }
+        Self { namespace: namespace.into(), last: Mutex::default() }
     }
 
     /// Kubernetes takes the label `namespace` for itself.
@@ -54,16 +50,13 @@ impl Exporter {
         }
     }
 
-    pub fn is_due(&self) -> bool {
-        self.last.lock().0.elapsed() >= EXPORT_EVERY
-    }
-
     /// Adds what has changed since the last time, so that the counters of several caches sum up.
     pub fn export(&self, now: Stats) {
         describe();
-        let (mut last, unseen) = (self.last.lock(), FamilyStats::default());
+        let mut last = self.last.lock();
+        let unseen = FamilyStats::default();
         for family in &now.families {
-            let earlier = last.1.as_ref().and_then(|stats| stats.family(family.template));
+            let earlier = last.as_ref().and_then(|stats| stats.family(family.template));
             let labels = self.labels(family.template);
             for ((name, now), (_, before)) in
                 family.counts().into_iter().zip(earlier.unwrap_or(&unseen).counts())
@@ -81,7 +74,7 @@ impl Exporter {
             facade::gauge!(BREAKER_OPEN, &labels).set(u8::from(now.breaker == Breaker::Open));
             facade::gauge!(QUEUED, &labels).set(now.queued_invalidations as f64);
         }
-        *last = (Instant::now(), Some(now));
+        *last = Some(now);
     }
 }
 

@@ -5,7 +5,7 @@ mod counters;
 mod export;
 mod hits;
 mod report;
-mod share;
+
 mod throttle;
 
 pub(crate) use counters::Counters;
@@ -13,5 +13,5 @@ pub use counters::{FamilyStats, Latency};
 #[cfg(feature = "metrics")]
 pub(crate) use export::Exporter;
 pub use report::{Breaker, Stats};
-pub(crate) use share::Share;
+
 pub(crate) use throttle::Throttle;

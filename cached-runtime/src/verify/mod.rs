@@ -9,12 +9,12 @@ mod report;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::select_ok;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 pub use report::OutdatedHit;
 
@@ -25,7 +25,7 @@ use crate::key::{MissedKey, Name, Prefixes};
 use crate::l1::Answer;
 use crate::stats::{Counters, Throttle};
 
-const REVIEW_EVERY: Duration = Duration::from_millis(200);
+pub(crate) const REVIEW_EVERY: Duration = Duration::from_millis(200);
 /// For an invalidation that follows its commit and is not recorded first.
 const GRACE: Duration = Duration::from_secs(1);
 /// For the other instances to reconnect and deliver.
@@ -64,13 +64,27 @@ struct Suspect {
     wants_a_load: bool,
 }
 
+/// Why calls may have to be verified.
+#[derive(Clone, Copy)]
+enum Reason {
+    Share = 1,
+    Switch = 2,
+    /// While a test's assertion runs, it alone judges the suspects.
+    Assertion = 4,
+    Suspects = 8,
+}
+
 #[derive(Default)]
 pub(crate) struct Verifier {
     /// By their key's checksum seed.
     suspects: Mutex<HashMap<u64, Suspect>>,
-    has_suspects: AtomicBool,
-    /// While a test's assertion runs, it alone judges the suspects.
-    is_asserting: AtomicBool,
+    /// The bits of each [`Reason`] that holds.
+    reasons: AtomicU8,
+    /// The bits of the cache's share.
+    share: AtomicU64,
+    /// The verified loads that are running, and whether a hit inside each has differed. If one has,
+    /// that hit is to blame for the load's own difference.
+    loads: Mutex<HashMap<usize, bool>>,
     /// How many keys have become suspects by an error since a verified load last succeeded.
     failures_in_a_row: AtomicUsize,
     reports: Mutex<VecDeque<OutdatedHit>>,
@@ -78,13 +92,69 @@ pub(crate) struct Verifier {
 }
 
 impl Verifier {
+    fn has(&self, reason: Reason) -> bool {
+        self.reasons.load(Relaxed) & reason as u8 != 0
+    }
+
+    fn set(&self, reason: Reason, holds: bool) {
+        if holds {
+            self.reasons.fetch_or(reason as u8, Relaxed);
+        } else {
+            self.reasons.fetch_and(!(reason as u8), Relaxed);
+        }
+    }
+
+    /// Whether any miss may be verified.
+    pub fn is_active(&self) -> bool {
+        self.reasons.load(Relaxed) != 0
+    }
+
+    /// Whether a hit in L1 may be. A suspect is not in L1.
+    #[inline(always)]
+    pub fn is_sampling(&self) -> bool {
+        self.reasons.load(Relaxed) & !(Reason::Suspects as u8) != 0
+    }
+
     pub fn is_asserting(&self) -> bool {
-        self.is_asserting.load(Relaxed)
+        self.has(Reason::Assertion)
+    }
+
+    pub fn share(&self) -> f64 {
+        f64::from_bits(self.share.load(Relaxed))
+    }
+
+    pub fn set_share(&self, share: f64) {
+        self.share.store(share.to_bits(), Relaxed);
+        self.set(Reason::Share, share > 0.0);
+    }
+
+    pub fn note_switches(&self, have_a_share: bool) {
+        self.set(Reason::Switch, have_a_share);
+    }
+
+    pub fn start_load(&self, load: usize) {
+        self.loads.lock().insert(load, false);
+    }
+
+    pub fn end_load(&self, load: usize) {
+        self.loads.lock().remove(&load);
+    }
+
+    pub fn is_verifying(&self, load: usize) -> bool {
+        self.loads.lock().contains_key(&load)
+    }
+
+    pub fn note_nested_difference(&self, load: usize) {
+        self.loads.lock().entry(load).and_modify(|has_differed| *has_differed = true);
+    }
+
+    pub fn has_nested_difference(&self, load: usize) -> bool {
+        self.loads.lock().get(&load) == Some(&true)
     }
 
     /// Starts or ends an assertion. Gives the suspects so far, confirmed if their loads have agreed.
     pub fn set_asserting(&self, is_asserting: bool) -> Vec<OutdatedHit> {
-        self.is_asserting.store(is_asserting, Relaxed);
+        self.set(Reason::Assertion, is_asserting);
         let suspects = std::mem::take(&mut *self.suspects.lock());
         suspects.into_values().map(|suspect| suspect.report).collect()
     }
@@ -102,7 +172,7 @@ impl Verifier {
     /// Whether this call should give a suspect its second load. Only one call does, so that a hot
     /// key sends no crowd to the database.
     pub fn wants_a_load(&self, key: &MissedKey) -> bool {
-        self.has_suspects.load(Relaxed)
+        self.has(Reason::Suspects)
             && self
                 .suspects
                 .lock()
@@ -120,11 +190,10 @@ impl Verifier {
         if fresh.is_some() {
             self.failures_in_a_row.store(0, Relaxed);
         }
-        let first = self
-            .has_suspects
-            .load(Relaxed)
-            .then(|| Some(self.suspects.lock().get(&key.seed)?.fresh.clone()));
-        let Some(first) = first.flatten() else { return false };
+        let Some(first) = self.suspects.lock().get(&key.seed).map(|suspect| suspect.fresh.clone())
+        else {
+            return false;
+        };
         let is_alike = match (&first, fresh) {
             (Some(first), Some(fresh)) => value_type.are_alike(&**first, &**fresh) == Some(true),
             (first, fresh) => first.is_none() && fresh.is_none(),
@@ -178,25 +247,23 @@ impl Verifier {
             looks_left: LOOKS,
             wants_a_load: true,
         });
-        self.has_suspects.store(true, Relaxed);
+        self.set(Reason::Suspects, true);
     }
 
-    pub async fn keep_reviewing(&self, invalidator: &Invalidator) {
-        loop {
-            sleep(REVIEW_EVERY).await;
-            if !invalidator.l2.client().is_some_and(|client| client.is_whole()) {
-                *invalidator.last_outage.lock() = Some(Instant::now());
-            }
-            if self.has_suspects.load(Relaxed) && !self.is_asserting() {
-                self.clear_explained(invalidator);
-                self.invalidate_unexplained(invalidator).await;
-                self.report_confirmed();
-            }
+    pub async fn review(&self, invalidator: &Invalidator) {
+        if !invalidator.l2.is_whole() {
+            *invalidator.last_outage.lock() = Some(Instant::now());
+        }
+        if self.has(Reason::Suspects) && !self.is_asserting() {
+            self.clear_explained(invalidator);
+            self.invalidate_unexplained(invalidator).await;
+            self.report_confirmed();
         }
     }
 
     fn clear_explained(&self, invalidator: &Invalidator) {
-        let (mut suspects, l1) = (self.suspects.lock(), invalidator.l1.lock());
+        let mut suspects = self.suspects.lock();
+        let l1 = invalidator.l1.lock();
         let is_explained = |_: &u64, suspect: &mut Suspect| {
             let seen = std::mem::replace(&mut suspect.invalidations, l1.invalidations());
             suspect.looks_left > 0 && l1.has_invalidated(seen, suspect.names.iter())
@@ -207,17 +274,20 @@ impl Verifier {
     }
 
     async fn invalidate_unexplained(&self, invalidator: &Invalidator) -> Option<()> {
-        let (now, client) = (Instant::now(), invalidator.l2.client()?);
+        let now = Instant::now();
+        let client = invalidator.l2.client()?;
         let is_due = |suspect: &Suspect| suspect.looks_left > 0 && suspect.found + GRACE <= now;
         let is_calm =
             invalidator.last_outage.lock().is_none_or(|at| at + GRACE_AFTER_OUTAGE <= now);
-        (is_calm && self.suspects.lock().values().any(is_due)).then_some(())?;
+        if !is_calm || !self.suspects.lock().values().any(is_due) {
+            return None;
+        }
         let open = invalidator.open_names(&client).await?;
         // Its answer comes after every notice that was published before now.
         timeout(GRACE, select_ok(client.session.check_subscriptions())).await.ok()?.ok()?;
         self.clear_explained(invalidator);
-        let (keys, prefixes) =
-            (HashSet::<Name>::from_iter(open.keys), Prefixes::from_iter(open.prefixes));
+        let keys = HashSet::<Name>::from_iter(open.keys);
+        let prefixes = Prefixes::from_iter(open.prefixes);
         let mut outdated = Targets::default();
         self.suspects.lock().retain(|_, suspect| {
             if !is_due(suspect) {
@@ -242,8 +312,8 @@ impl Verifier {
         for (_, Suspect { report, counters, .. }) in
             suspects.extract_if(|_, s| s.looks_left == 0 && s.report.is_confirmed)
         {
-            let (OutdatedHit { template, file, line, .. }, mut reports) =
-                (&report, self.reports.lock());
+            let OutdatedHit { template, file, line, .. } = &report;
+            let mut reports = self.reports.lock();
             if self.warning.allows() {
                 tracing::warn!(
                     template,
@@ -258,6 +328,6 @@ impl Verifier {
                 reports.pop_front();
             }
         }
-        self.has_suspects.store(!suspects.is_empty(), Relaxed);
+        self.set(Reason::Suspects, !suspects.is_empty());
     }
 }

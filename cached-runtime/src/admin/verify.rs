@@ -1,9 +1,7 @@
-//! Checking a cache against its loaders, and switching its functions.
+//! Checking a cache against its loaders.
 
-use std::collections::BTreeMap;
-
-use super::Cache;
-use crate::miss::{SwitchError, Switches};
+use crate::cache::Cache;
+use crate::instance::SwitchError;
 use crate::verify::OutdatedHit;
 
 /// While it lives, every hit is verified.
@@ -11,9 +9,7 @@ struct Assertion<'a>(&'a Cache);
 
 impl Assertion<'_> {
     fn set(&self, is_running: bool) -> Vec<OutdatedHit> {
-        let outdated = self.0.instance().verifier.set_asserting(is_running);
-        let _ = self.0.instance().change_settings(|_| {});
-        outdated
+        self.0.instance().verifier.set_asserting(is_running)
     }
 }
 
@@ -29,30 +25,14 @@ impl Cache {
     /// # Errors
     /// If it is not from 0 to 1.
     pub fn set_verify(&self, share: f64) -> Result<(), SwitchError> {
-        self.instance().change_settings(|settings| settings.verify = share)
+        SwitchError::check_share(share)?;
+        self.instance().verifier.set_share(share);
+        Ok(())
     }
 
     /// The last hundred that this instance has confirmed, and then those that it has not.
     pub fn outdated_hits(&self) -> Vec<OutdatedHit> {
         self.instance().verifier.reports()
-    }
-
-    /// The switches that are set, by template.
-    pub fn switches(&self) -> BTreeMap<String, Switches> {
-        self.instance().settings().switches
-    }
-
-    /// Replaces all switches on this instance. Each is named by a template as it is spelled in its
-    /// attribute, or by the name of a [`Policy`](crate::Policy) that exists. They hold at once.
-    ///
-    /// # Errors
-    /// On an unknown template, or a value out of range.
-    pub fn set_switches<T: Into<String>>(
-        &self,
-        switches: impl IntoIterator<Item = (T, Switches)>,
-    ) -> Result<(), SwitchError> {
-        let switches = switches.into_iter().map(|(template, own)| (template.into(), own)).collect();
-        self.instance().change_settings(|settings| settings.switches = switches)
     }
 
     /// For tests. Warms the cache with `reads`, runs `write`, and compares each read with its
@@ -72,7 +52,8 @@ impl Cache {
             self.instance().finish_fills().await;
         };
         read().await;
-        let (assertion, before) = (Assertion(self), verified());
+        let before = verified();
+        let assertion = Assertion(self);
         assertion.set(true);
         read().await;
         assert!(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cache;
+use crate::cache::Cache;
 use crate::codec::{Body, MAGIC, marker_of};
 use crate::function::Instantiation;
 use crate::key::{Key, Name, parts_of};
@@ -81,7 +81,8 @@ impl Cache {
     /// Says where `key` is and for how long. It changes nothing, and counts as no hit. It first
     /// waits for this instance's fills to reach L2.
     pub async fn inspect(&self, key: impl Into<Key>) -> Inspection {
-        let (instance, key) = (self.running_instance(), key.into());
+        let instance = self.running_instance();
+        let key = key.into();
         instance.finish_fills().await;
         let l1 = instance.l1.lock().time_left(&key.0);
         let invalidation_queued = instance.invalidator.is_pending(&key.0);

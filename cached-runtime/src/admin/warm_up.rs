@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::Instant;
 
-use super::Cache;
+use crate::cache::Cache;
 
 /// A warm-up that has not started. Made by [`Cache::warm_up`].
 #[must_use = "call `.run().await`"]
@@ -75,8 +75,9 @@ impl<I: Iterator, L, P: FnMut(&WarmUpReport)> WarmUp<I, L, P> {
         F: Future<Output = Result<T, E>>,
         E: std::fmt::Display,
     {
-        let (started, mut report, mut running) =
-            (Instant::now(), WarmUpReport::default(), FuturesUnordered::new());
+        let started = Instant::now();
+        let mut report = WarmUpReport::default();
+        let mut running = FuturesUnordered::new();
         loop {
             while running.len() < self.concurrency
                 && let Some(item) = self.items.next()
