@@ -31,7 +31,7 @@ pub trait Shared: Peer<u64, Item> + Sized {
     /// The same, with room for this many values in its memory.
     async fn with_capacity(url: &str, entries: u64) -> Result<Arc<Self>>;
 
-    /// Ten rows. A cache that cannot drop a page when one of its rows changes reads them all, at once.
+    /// Ten rows, which are read at once.
     fn page(&self, number: u64) -> impl Future<Output = Result<Vec<Item>>> + Send {
         try_join_all(rows_of(number).map(async |id| self.get(&id).await))
     }

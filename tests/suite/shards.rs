@@ -103,7 +103,10 @@ async fn a_key_that_has_waited_is_deleted_as_far_as_it_can_be() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_failover_empties_no_l1() {
     let (mut cluster, db) = (Cluster::start(), Db::with_rows(ROWS));
-    let _replica = cluster.replicate(VICTIM);
+    let replica = cluster.replicate(VICTIM);
+    // One that has only just started cannot be told from a server that has read a snapshot.
+    let uptime = || replica.info("uptime_in_seconds").parse::<u64>().unwrap();
+    eventually("the replica is not new", async || uptime() >= 3).await;
     // Some of them will have subscribed on the victim.
     let caches =
         join_all((0..6).map(async |_| patient(&cluster.url()).build().await.unwrap())).await;

@@ -35,6 +35,19 @@ macro_rules! in_memory {
 in_memory!(u64 => u64, String => u64, Uuid => u64, (u32, u64) => u64, u64 => Item);
 in_memory!(u64 => Arc<u64>, String => Arc<u64>, Uuid => Arc<u64>, (u32, u64) => Arc<u64>);
 
+/// With a TTL of five seconds.
+pub struct Expiring;
+
+impl Peer<u64, u64> for Expiring {
+    async fn get(&self, &key: &u64) -> Result<u64> {
+        #[concurrent_cached(max_size = 100_000, ttl_secs = 5)]
+        async fn get(key: u64) -> u64 {
+            database::load(&key).await
+        }
+        Ok(get(key).await)
+    }
+}
+
 pub struct OnRedis<const CLIENT_SIDE: bool>(AsyncRedisCache<u64, Item>);
 
 impl<const CLIENT_SIDE: bool> Peer<u64, Item> for OnRedis<CLIENT_SIDE> {

@@ -48,7 +48,11 @@ pub fn enter_all<'a, const N: usize>(
         enter::<cachekit::Kit, N>(bench, work)?,
         enter::<ours::Varied<{ ours::FULL_L1 }>, N>(bench, work)?,
         enter::<ours::Varied<{ ours::NO_L1 }>, N>(bench, work)?,
+        enter::<ours::Varied<{ ours::SHORT_TTL }>, N>(bench, work)?,
+        enter::<ours::Varied<{ ours::PAGES }>, N>(bench, work)?,
         enter::<ours::Varied<{ ours::LOCAL_PAGES }>, N>(bench, work)?,
+        enter::<ours::Varied<{ ours::QUERY }>, N>(bench, work)?,
+        enter::<ours::Varied<{ ours::QUERY_PAGES }>, N>(bench, work)?,
         enter::<ours::Varied<{ ours::VERIFYING }>, N>(bench, work)?,
         enter::<floors::BareRedis, N>(bench, work)?,
     ];

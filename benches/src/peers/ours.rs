@@ -58,17 +58,35 @@ installed! {
     (u32, u64), &(shop, id) => "l1:pair-arc:<shop>:<id>" (shop: u32, id: u64) -> Arc<u64>;
 }
 
+/// Functions on the installed cache whose entries leave L1 after five seconds.
+pub struct Expiring<const HAS_L2: bool>;
+
+impl Peer<u64, u64> for Expiring<true> {
+    async fn get(&self, &id: &u64) -> Result<u64> {
+        #[two_level_cached(key = "l1:expiring:<id>", l1_ttl = "5s", l2_ttl = "30m")]
+        async fn get(id: u64) -> u64 {
+            database::load(&id).await
+        }
+        Ok(get(id).await)
+    }
+}
+
+impl Peer<u64, u64> for Expiring<false> {
+    async fn get(&self, &id: &u64) -> Result<u64> {
+        #[two_level_cached(key = "l1:expiring-locally:<id>", l1_ttl = "5s", l2_ttl = "off")]
+        async fn get(id: u64) -> u64 {
+            database::load(&id).await
+        }
+        Ok(get(id).await)
+    }
+}
+
 /// One of several instances in the process.
 pub struct Instance(Cache);
 
 #[two_level_cached(key = "product:<id>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
 async fn product(cache: &Cache, id: u64) -> Item {
     database::load(&id).await
-}
-
-#[two_level_cached(key = "page:<number>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
-async fn page(cache: &Cache, number: u64) -> Vec<Item> {
-    join_all(rows_of(number).map(|id| product(cache, id))).await
 }
 
 impl Peer<u64, Item> for Instance {
@@ -92,10 +110,6 @@ impl Shared for Instance {
         Ok(Arc::new(Self(builder.l1_capacity(bytes).build().await?)))
     }
 
-    async fn page(&self, number: u64) -> Result<Vec<Item>> {
-        Ok(page(&self.0, number).await)
-    }
-
     async fn settle(&self) -> Result<()> {
         Ok(self.0.shutdown().await?)
     }
@@ -108,26 +122,60 @@ impl Shared for Instance {
 
 pub const FULL_L1: usize = 0;
 pub const NO_L1: usize = 1;
-pub const LOCAL_PAGES: usize = 2;
-pub const VERIFYING: usize = 3;
-pub const VARIANTS: [&str; 4] = [
+pub const SHORT_TTL: usize = 2;
+pub const PAGES: usize = 3;
+pub const LOCAL_PAGES: usize = 4;
+pub const QUERY: usize = 5;
+pub const QUERY_PAGES: usize = 6;
+pub const VERIFYING: usize = 7;
+pub const VARIANTS: [&str; 8] = [
     "ours, with L1 full",
     "ours, with L1 off",
-    "ours, with pages in L1 only",
+    "ours, with 5 s in L1",
+    "ours, pages cached",
+    "ours, pages cached in L1 only",
+    "ours, pages with a query",
+    "ours, pages with a query cached",
     "ours, verifying 0.1%",
 ];
 
 /// An instance that is set up in one of the [`VARIANTS`].
 pub struct Varied<const WAY: usize>(Arc<Instance>);
 
+async fn rows(cache: &Cache, page: u64) -> Vec<Item> {
+    join_all(rows_of(page).map(|id| product(cache, id))).await
+}
+
+/// As when a query finds the ids.
+async fn query_and_rows(cache: &Cache, page: u64) -> Vec<Item> {
+    database::load::<u64>(&("page", page)).await;
+    rows(cache, page).await
+}
+
+#[two_level_cached(key = "page:<number>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
+async fn page(cache: &Cache, number: u64) -> Vec<Item> {
+    rows(cache, number).await
+}
+
 #[two_level_cached(key = "local-page:<number>", l1_ttl = "30m", l2_ttl = "off", cache = cache)]
 async fn local_page(cache: &Cache, number: u64) -> Vec<Item> {
-    join_all(rows_of(number).map(|id| product(cache, id))).await
+    rows(cache, number).await
+}
+
+#[two_level_cached(key = "query-page:<number>", l1_ttl = "30m", l2_ttl = "30m", cache = cache)]
+async fn query_page(cache: &Cache, number: u64) -> Vec<Item> {
+    query_and_rows(cache, number).await
+}
+
+#[two_level_cached(key = "brief:<id>", l1_ttl = "5s", l2_ttl = "30m", cache = cache)]
+async fn brief_product(cache: &Cache, id: u64) -> Item {
+    database::load(&id).await
 }
 
 impl<const WAY: usize> Peer<u64, Item> for Varied<WAY> {
-    fn get(&self, id: &u64) -> impl Future<Output = Result<Item>> + Send {
-        self.0.get(id)
+    async fn get(&self, &id: &u64) -> Result<Item> {
+        let cache = &self.0.0;
+        Ok(if WAY == SHORT_TTL { brief_product(cache, id).await } else { product(cache, id).await })
     }
 }
 
@@ -146,14 +194,23 @@ impl<const WAY: usize> Shared for Varied<WAY> {
     }
 
     async fn page(&self, number: u64) -> Result<Vec<Item>> {
-        match WAY {
-            LOCAL_PAGES => Ok(local_page(&self.0.0, number).await),
-            _ => self.0.page(number).await,
-        }
+        let cache = &self.0.0;
+        Ok(match WAY {
+            SHORT_TTL => join_all(rows_of(number).map(|id| brief_product(cache, id))).await,
+            PAGES => page(cache, number).await,
+            LOCAL_PAGES => local_page(cache, number).await,
+            QUERY => query_and_rows(cache, number).await,
+            QUERY_PAGES => query_page(cache, number).await,
+            _ => rows(cache, number).await,
+        })
     }
 
     async fn invalidate(&self, id: u64) -> Result<()> {
-        self.0.invalidate(id).await
+        if WAY != SHORT_TTL {
+            return self.0.invalidate(id).await;
+        }
+        self.0.0.invalidate(key!("brief:<id>")).await;
+        Ok(())
     }
 
     async fn settle(&self) -> Result<()> {

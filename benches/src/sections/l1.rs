@@ -13,7 +13,7 @@ use crate::data::{Item, Key, Spread, Value};
 use crate::database;
 use crate::measure::{crowd, hammer, lasting};
 use crate::peers::floors::{BareClone, BarePapaya};
-use crate::peers::{Peer, Shared};
+use crate::peers::{Peer, Shared, cached, ours};
 use crate::peers::{amalgam::Amalgam, cached::InMemory, cachekit::Kit, moka::Moka};
 use crate::peers::{multi_tier::MultiTier, ours::Installed};
 use crate::report::{Table, Target, figure, times};
@@ -147,6 +147,31 @@ where
         let spans = ranges.map(|range| range.map(figure).join(" to "));
         table.row(cells.chain(spans).chain([bench.judge(ranges[2][0], Target::AtLeast(2.0))]));
     }
+    Ok(())
+}
+
+/// Hits while entries expire and are read again, so the time includes all of L1's upkeep.
+pub fn expiring(bench: &Bench) -> Result<()> {
+    let time = Duration::from_millis(bench.scaled(12_000));
+    let mut table = Table::new(
+        "L1 hit with a TTL of 5 s",
+        &format!(
+            "Nanoseconds per call on one thread for {time:?}, with Zipf calls over 10,000 integer \
+             keys. It includes reading each expired key again."
+        ),
+        &["Cache", "Expired keys come from", "Time"],
+    );
+    lasting(Installed::empty(&bench.redis.url()))?;
+    let keys = keys::<u64>();
+    let orders = [Vec::from_iter(Spread::Zipf.draws(KEYS, 0).take(1 << 16))];
+    for (name, source, nanos) in [
+        ("ours", "the loader", hammer(&ours::Expiring::<false>, &keys, &orders, time)?),
+        ("cached", "the loader", hammer(&cached::Expiring, &keys, &orders, time)?),
+        ("ours", "Redis", hammer(&ours::Expiring::<true>, &keys, &orders, time)?),
+    ] {
+        table.row([name.into(), source.into(), figure(nanos)]);
+    }
+    bench.print(&table);
     Ok(())
 }
 

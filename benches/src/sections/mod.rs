@@ -7,6 +7,7 @@ mod hit_ratio;
 mod invalidation_cost;
 mod l1;
 pub mod memory;
+mod mixed;
 mod network;
 mod stampede;
 mod steady_writes;
@@ -24,8 +25,12 @@ pub enum Section {
     Relay,
     /// Reads, pages and writes on four instances, through the relay
     Mixed,
+    /// The same for longer than a TTL of 5 s in L1
+    MixedExpiring,
     /// L1 hits, by key, value, spread and threads
     L1,
+    /// L1 hits for longer than their TTL of 5 s
+    L1Expiring,
     /// L1 hits of a 1 KB struct, against a bare clone
     L1Struct,
     /// L1 hit ratio, against moka
@@ -64,7 +69,9 @@ impl Section {
     pub fn run(self, bench: &Bench) -> Result<()> {
         match self {
             Self::Relay => network::one_miss(bench),
-            Self::Mixed => network::mixed(bench),
+            Self::Mixed => mixed::by_writes(bench),
+            Self::MixedExpiring => mixed::expiring(bench),
+            Self::L1Expiring => l1::expiring(bench),
             Self::L1 => l1::cells(bench),
             Self::L1Struct => l1::large_struct(bench),
             Self::HitRatio => hit_ratio::run(bench),

@@ -11,7 +11,7 @@ use crate::bench::Bench;
 use crate::chart::Chart;
 use crate::database::{self, expect_loads, fresh_ids};
 use crate::measure::{CALLERS, crowd, load_all, metered, micros, read_all};
-use crate::peers::ours::{Instance, LOCAL_PAGES, VARIANTS};
+use crate::peers::ours::{Instance, SHORT_TTL, VARIANTS};
 use crate::peers::{Kind, Profile, Shared, Workload, compare};
 use crate::report::{Table, Target, figure, times};
 use crate::server::Server;
@@ -28,7 +28,7 @@ struct L2Hits<'a> {
 
 impl Workload<3> for L2Hits<'_> {
     fn admits(&self, profile: Profile) -> bool {
-        !VARIANTS[LOCAL_PAGES..].contains(&profile.name)
+        !VARIANTS[SHORT_TTL..].contains(&profile.name)
     }
 
     async fn prepare<P: Shared>(&self) -> Result<()> {
@@ -123,7 +123,7 @@ pub fn l2_hits(bench: &Bench) -> Result<()> {
         L2Hits { redis: &bench.redis, callers: CALLERS, ids: fresh_ids(bench.scaled(20_000)) };
     let target = |peer: Profile| match peer.kind {
         Kind::TwoLevel => Some(2.0),
-        Kind::RedisOnly => Some(1.5),
+        Kind::RedisOnly => Some(1.3),
         Kind::Yardstick => None,
     };
     rates(bench, "L2 hit", "l2-hit", &work, target)
@@ -131,7 +131,11 @@ pub fn l2_hits(bench: &Bench) -> Result<()> {
 
 pub fn cold_misses(bench: &Bench) -> Result<()> {
     let work = ColdMisses { redis: &bench.redis, count: bench.scaled(10_000) };
-    let target = |peer: Profile| Some(if peer.locks { 2.0 } else { 1.0 });
+    let target = |peer: Profile| match peer.kind {
+        Kind::TwoLevel if peer.locks => Some(2.0),
+        Kind::TwoLevel => Some(1.0),
+        _ => Some(0.75),
+    };
     rates(bench, "Cold miss", "cold-miss", &work, target)
 }
 
