@@ -20,8 +20,21 @@ pub(crate) struct DebugText {
 impl DebugText {
     /// Stops after `limit` bytes.
     pub fn of(value: &dyn Debug, limit: usize) -> Result<Self, Unwalkable> {
-        let (text, stack_at_start) = (String::new(), stack_position());
-        let mut out = Self { text, has_error: false, limit, stack_at_start, is_too_deep: false };
+        Self::with_capacity(value, limit, 0)
+    }
+
+    pub fn with_capacity(
+        value: &dyn Debug,
+        limit: usize,
+        expected_len: usize,
+    ) -> Result<Self, Unwalkable> {
+        let mut out = Self {
+            text: String::with_capacity(expected_len),
+            has_error: false,
+            limit,
+            stack_at_start: stack_position(),
+            is_too_deep: false,
+        };
         match fmt::write(&mut out, format_args!("{value:?}")) {
             Ok(()) => Ok(out),
             Err(_) if out.is_too_deep => Err(Unwalkable::TooDeep),

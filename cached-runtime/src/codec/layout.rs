@@ -6,11 +6,10 @@
 
 use std::any::type_name;
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::LazyLock;
 
-use parking_lot::RwLock;
 use serde::de::value::MapDeserializer;
 use serde::de::{
     Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
@@ -21,19 +20,19 @@ use serde::de::{
 const RAW_JSON: &str = "$serde_json::private::RawValue";
 
 /// By the name of the type.
-static SIZES: LazyLock<RwLock<HashMap<&str, usize, foldhash::fast::RandomState>>> =
-    LazyLock::new(RwLock::default);
+static SIZES: LazyLock<papaya::HashMap<&str, usize, foldhash::fast::RandomState>> =
+    LazyLock::new(Default::default);
 
 /// The size of the type that `name` is or refers to, once it has been recorded.
 pub(super) fn size_of_type(name: &str) -> Option<usize> {
     let name = name.trim_start_matches('&');
     // A number's size shows when it is serialized.
-    if name.len() <= "usize".len() { Some(0) } else { SIZES.read().get(name).copied() }
+    if name.len() <= "usize".len() { Some(0) } else { SIZES.pin().get(name).copied() }
 }
 
 pub(super) fn record_size(name: &'static str, size: usize) {
     if size_of_type(name).is_none_or(|known| known < size && name.len() > "usize".len()) {
-        SIZES.write().insert(name.trim_start_matches('&'), size);
+        SIZES.pin().insert(name.trim_start_matches('&'), size);
     }
 }
 

@@ -315,8 +315,9 @@ impl ValueType {
     /// `Debug` may mask a secret, so every check that the type offers must pass.
     fn is_same(&self, value: &dyn Any, copy: &dyn Any, summary: Summary) -> bool {
         // Names and punctuation make the output longer than the data, but not by more than this.
+        let limit = 128 * summary.work + (64 << 10);
         let print =
-            |value| self.as_debug(value).map(|v| DebugText::of(v, 128 * summary.work + (64 << 10)));
+            |value| Some(DebugText::with_capacity(self.as_debug(value)?, limit, summary.bytes));
         let prints_same = match print(value).zip(print(copy)) {
             Some((Ok(a), Ok(b))) => a.text == b.text || a.digest() == b.digest(),
             Some(_) => false,

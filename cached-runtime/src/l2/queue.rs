@@ -31,7 +31,6 @@ pub(super) enum ReplyTo {
 }
 
 /// Requests that go to L2 together.
-#[derive(Default)]
 pub(super) struct Batch {
     pub ops: Vec<Op>,
     /// For each request, how many operations it has.
@@ -41,8 +40,10 @@ pub(super) struct Batch {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    pub batches: VecDeque<Batch>,
+    batches: VecDeque<Batch>,
     bytes: usize,
+    /// How many requests the last batch has had.
+    last_len: usize,
 }
 
 impl Queue {
@@ -52,7 +53,13 @@ impl Queue {
 
     pub fn push(&mut self, ops: Ops, reply_to: ReplyTo) {
         if self.batches.back().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
-            self.batches.push_back(Batch::default());
+            // Growing a batch step by step costs more than the rest of queueing.
+            let len = self.last_len;
+            self.batches.push_back(Batch {
+                ops: Vec::with_capacity(len),
+                requests: Vec::with_capacity(len),
+                bytes: 0,
+            });
         }
         let Some(batch) = self.batches.back_mut() else { return };
         let bytes: usize = ops.iter().map(|op| op.bytes() + OP_OVERHEAD).sum();
@@ -60,6 +67,16 @@ impl Queue {
         batch.bytes += bytes;
         batch.requests.push((ops.len(), reply_to));
         batch.ops.extend(ops);
+        self.last_len = batch.requests.len();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    pub fn take(&mut self) -> VecDeque<Batch> {
+        self.bytes = 0;
+        std::mem::take(&mut self.batches)
     }
 }
 

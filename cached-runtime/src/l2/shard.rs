@@ -1,6 +1,5 @@
 //! The traffic to one primary: its queue, its watchdog and its circuit breaker.
 
-use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -51,7 +50,7 @@ impl Shard {
     /// Also fails what is queued, so that those callers wait no longer.
     pub(super) fn open_breaker(&self) {
         self.is_usable.store(false, Ordering::Release);
-        let queued = take(&mut *self.queue.lock());
+        let queued = self.queue.lock().take();
         // Not under the lock: a dropped fill queues the release of its lease.
         drop(queued);
     }
@@ -59,7 +58,7 @@ impl Shard {
     pub(super) fn enqueue(&self, ops: Ops, reply_to: ReplyTo) {
         let mut queue = self.queue.lock();
         if self.is_usable() && !queue.is_full() {
-            let was_empty = queue.batches.is_empty();
+            let was_empty = queue.is_empty();
             queue.push(ops, reply_to);
             drop(queue);
             if was_empty {
@@ -79,7 +78,7 @@ impl Shard {
             let count = in_flight.len();
             self.batches_in_flight.store(count, Ordering::Relaxed);
             let gathered = async {
-                while self.queue.lock().batches.is_empty() {
+                while self.queue.lock().is_empty() {
                     self.has_work.notified().await;
                 }
                 client.gather(count).await;
@@ -88,7 +87,7 @@ impl Shard {
                 biased;
                 Some(()) = in_flight.next() => {}
                 () = gathered, if count < MAX_BATCHES_IN_FLIGHT => {
-                    let batches = take(&mut *self.queue.lock()).batches;
+                    let batches = self.queue.lock().take();
                     in_flight.extend(batches.into_iter().map(|batch| self.run_batch(client, batch)));
                 }
             }
