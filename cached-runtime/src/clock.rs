@@ -31,8 +31,10 @@ pub(crate) fn coarse_now() -> u64 {
 
 /// A reading of the coarse clock before which less than `ttl` has surely passed.
 pub(crate) fn coarse_deadline(ttl: Duration) -> u64 {
-    let safe = ttl.checked_sub(COARSE_LAG).filter(|_| !clock_can_pause());
-    safe.map_or(0, |safe| coarse_now() + coarsetime::Duration::from(safe).as_ticks())
+    if ttl < COARSE_LAG || clock_can_pause() {
+        return 0;
+    }
+    coarse_now() + coarsetime::Duration::from(ttl - COARSE_LAG).as_ticks()
 }
 
 /// Only a current-thread runtime built with tokio's `test-util` feature can pause.

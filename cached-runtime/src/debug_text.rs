@@ -45,7 +45,8 @@ impl DebugText {
     /// Ignores the order of items in braces, where hash sets and maps list theirs.
     pub fn digest(&self) -> u64 {
         let mut outer: Vec<Group> = Vec::new();
-        let (mut group, mut rest) = (Group::default(), self.text.as_str());
+        let mut group = Group::default();
+        let mut rest = self.text.as_str();
         while let Some(token) = next_token(&mut rest) {
             match token {
                 "{" | "[" | "(" => {

@@ -143,8 +143,8 @@ impl Cache {
         T: Cacheable + Storable + Debug,
         F: Future<Output = Result<T, E>>,
     {
-        let (key, mut shape) =
-            (key.into(), Shape::new(Ok, |result| result.map(Some).map_err(Err), None));
+        let key = key.into();
+        let mut shape = Shape::new(Ok, |result| result.map(Some).map_err(Err), None);
         if let Some(found) = hit(
             Some(self),
             policy.function,
@@ -154,7 +154,8 @@ impl Cache {
         ) {
             return found;
         }
-        (shape.expiry, shape.weight) = (policy.expiry, policy.weight);
+        shape.expiry = policy.expiry;
+        shape.weight = policy.weight;
         shape.is_empty =
             Some(if policy.options.null_ttl.is_zero() { is_none } else { is_none_or_empty });
         let value_type =

@@ -35,8 +35,8 @@ mod enabled {
     impl Filters {
         /// Replaces any other filter of the same template.
         pub fn add(&self, pattern: &'static str) -> Arc<Filter> {
-            let (filter, mut filters) =
-                (Arc::new(Filter { pattern, ..Filter::default() }), self.0.write());
+            let filter = Arc::new(Filter { pattern, ..Filter::default() });
+            let mut filters = self.0.write();
             filters.retain(|other| other.pattern != pattern);
             filters.push(filter.clone());
             filter
@@ -44,23 +44,19 @@ mod enabled {
 
         /// True only if the key surely does not exist.
         pub fn rule_out(&self, pattern: &str, key: &str) -> bool {
-            self.0.read().iter().filter(|filter| filter.pattern == pattern).any(|filter| {
-                filter
-                    .state
-                    .read()
-                    .bloom
-                    .as_ref()
-                    .is_some_and(|bloom| !bloom.contains_hash(filter.hash(key)))
-            })
+            let filters = self.0.read();
+            let Some(filter) = filters.iter().find(|filter| filter.pattern == pattern) else {
+                return false;
+            };
+            let state = filter.state.read();
+            state.bloom.as_ref().is_some_and(|bloom| !bloom.contains_hash(filter.hash(key)))
         }
 
         /// These keys, and any that start with these prefixes, may exist from now on.
         pub fn announce(&self, keys: &[Name], prefixes: &[Name]) {
             for filter in self.0.read().iter() {
-                let (start, state) = (
-                    filter.pattern.split('<').next().unwrap_or_default(),
-                    &mut *filter.state.write(),
-                );
+                let start = filter.pattern.split('<').next().unwrap_or_default();
+                let state = &mut *filter.state.write();
                 if prefixes
                     .iter()
                     .any(|prefix| prefix.starts_with(start) || start.starts_with(&**prefix))
@@ -70,8 +66,12 @@ mod enabled {
                 for hash in
                     keys.iter().filter(|key| key.starts_with(start)).map(|key| filter.hash(key))
                 {
-                    state.bloom.iter_mut().for_each(|bloom| _ = bloom.insert_hash(hash));
-                    state.announced.iter_mut().for_each(|announced| announced.push(hash));
+                    if let Some(bloom) = &mut state.bloom {
+                        bloom.insert_hash(hash);
+                    }
+                    if let Some(announced) = &mut state.announced {
+                        announced.push(hash);
+                    }
                 }
                 state.announced.take_if(|announced| announced.len() > MAX_ANNOUNCED);
             }

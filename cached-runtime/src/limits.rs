@@ -27,11 +27,17 @@ const UNLIMITED: usize = Semaphore::MAX_PERMITS / 2;
 #[error("too many loads are waiting for the database")]
 pub struct Overloaded;
 
+#[derive(Default)]
+struct Counts {
+    /// `max_loads`, as the latest call has given it.
+    wanted: usize,
+    /// After that is lowered, a slot goes only once its load has ended.
+    existing: usize,
+}
+
 pub(crate) struct Limits {
     slots: Arc<Semaphore>,
-    /// `max_loads` as the latest call has given it, and how many slots there are. While loads hold
-    /// them, there can be more.
-    counts: parking_lot::Mutex<(usize, usize)>,
+    counts: parking_lot::Mutex<Counts>,
     by_key: parking_lot::Mutex<HashMap<Name, Arc<Semaphore>>>,
     /// Set once one of its loads has called another function with limits.
     calls_others: AtomicBool,
@@ -52,7 +58,7 @@ impl Limits {
 
     /// A slot that is yet to be taken. A `max_loads` of zero is no limit.
     pub fn slot_for(self: &Arc<Self>, key: Option<Name>, max_loads: usize) -> Slot {
-        let (wanted, existing) = &mut *self.counts.lock();
+        let Counts { wanted, existing } = &mut *self.counts.lock();
         *wanted = if max_loads == 0 { UNLIMITED } else { max_loads.min(UNLIMITED) };
         self.slots.add_permits(wanted.saturating_sub(*existing));
         *existing = usize::max(*wanted, *existing);
@@ -90,8 +96,15 @@ impl Limits {
     /// The same, if it allows one now.
     #[cfg(feature = "verify")]
     pub fn try_pace(&self, interval: Duration) -> bool {
-        let next_start = self.next_start.try_lock().ok().filter(|next| **next <= Instant::now());
-        interval.is_zero() || next_start.map(|mut next| advance(&mut next, interval)).is_some()
+        if interval.is_zero() {
+            return true;
+        }
+        let Ok(mut next_start) = self.next_start.try_lock() else { return false };
+        let is_due = *next_start <= Instant::now();
+        if is_due {
+            advance(&mut next_start, interval);
+        }
+        is_due
     }
 }
 
@@ -185,7 +198,8 @@ impl Drop for HeldSlot {
 impl Drop for Slot {
     fn drop(&mut self) {
         let own = self.permits.pop_if(|permit| Arc::ptr_eq(permit.semaphore(), &self.limits.slots));
-        if let (Some(permit), (wanted, existing)) = (own, &mut *self.limits.counts.lock())
+        if let Some(permit) = own
+            && let Counts { wanted, existing } = &mut *self.limits.counts.lock()
             && existing > wanted
         {
             permit.forget();

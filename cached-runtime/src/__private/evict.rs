@@ -76,8 +76,11 @@ impl Evict {
 
     fn open(&mut self) -> (BoxFuture<'static, ()>, &mut WriteScope) {
         let caches = Cache::for_writer(self.named.as_ref());
-        if !caches.is_empty() && Deferred::enclosing().is_none() {
-            self.with_connection.inspect(|writer| writer.warn_of_missing_scope());
+        if let Some(writer) = self.with_connection
+            && !caches.is_empty()
+            && Deferred::enclosing().is_none()
+        {
+            writer.warn_of_missing_scope();
         }
         let mut scope = WriteScope::open();
         // Until `finish`. An error may be a timeout or a broken connection, with the statement still running.

@@ -104,7 +104,8 @@ impl Cache {
 
     #[cold]
     fn note_scope(&self, runtime: Option<runtime::Id>) {
-        let (mut scoped, mut runtimes) = (SCOPED_CACHES.lock(), self.0.scoped_on.0.write());
+        let mut scoped = SCOPED_CACHES.lock();
+        let mut runtimes = self.0.scoped_on.0.write();
         if runtimes.is_empty() {
             scoped.living.retain(|cache| cache.strong_count() > 0);
             scoped.living.push(Arc::downgrade(&self.0));
@@ -113,7 +114,7 @@ impl Cache {
             HAS_SCOPES.store(true, Ordering::Release);
         }
         let has_room = runtimes.len() < MAX_RUNTIMES;
-        runtimes.push(runtime.filter(|_| has_room));
+        runtimes.push(if has_room { runtime } else { None });
     }
 
     /// The ambient cache: that of the innermost [`scope`](Self::scope), or else the installed one.
@@ -155,7 +156,8 @@ impl Cache {
         if let Some(cache) = Self::resolve(named, Self::clone) {
             return vec![cache];
         }
-        let (installed, runtime) = (INSTALLED.get(), current_runtime());
+        let installed = INSTALLED.get();
+        let runtime = current_runtime();
         let living: Vec<_> = SCOPED_CACHES.lock().living.iter().filter_map(Weak::upgrade).collect();
         // Tests install no cache and have a runtime each. They must not disturb one another.
         let could_be_its =

@@ -29,8 +29,8 @@ const FLUSH_WITHIN: Duration = Duration::from_secs(5);
 static FALLBACK: LazyLock<Handle> = LazyLock::new(|| {
     let runtime =
         Builder::new_current_thread().enable_all().build().expect("cannot start a runtime");
-    let (handle, thread) =
-        (runtime.handle().clone(), std::thread::Builder::new().name("cached-runtime".into()));
+    let handle = runtime.handle().clone();
+    let thread = std::thread::Builder::new().name("cached-runtime".into());
     thread
         .spawn(move || runtime.block_on(std::future::pending::<()>()))
         .expect("cannot start a thread");
@@ -178,7 +178,8 @@ impl Background {
             instance.leases.maintain();
             instance.invalidator.submit_repeats(Duration::ZERO);
             // These drop users' values, which can be slow. In tasks of their own they delay no lease.
-            let (tidied, swept) = (instance.l1.clone(), instance.l1.clone());
+            let tidied = instance.l1.clone();
+            let swept = instance.l1.clone();
             jobs.start("tidy", Duration::ZERO, in_a_task(async move { tidied.tidy() }));
             let sweep_every = SWEEP_EVERY + SWEEP_AFTER_EACH_ENTRY * instance.l1.entry_count();
             jobs.start("sweep", sweep_every, in_a_task(async move { swept.sweep().await }));

@@ -21,7 +21,8 @@ pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> JoinHandle<
 /// - While the caller's load runs, that load depends on what the future reads.
 /// - While the caller's [`write_scope`](crate::write_scope) is open, the future is inside it.
 pub fn inherit<F: Future>(future: F) -> impl Future<Output = F::Output> + use<F> {
-    let (load, write_scope) = (LoadContext::current(), Deferred::enclosing());
+    let load = LoadContext::current();
+    let write_scope = Deferred::enclosing();
     let future = async move {
         let mut future = pin!(future);
         poll_fn(|cx| {

@@ -90,8 +90,9 @@ async fn build<'a, I: KnownId, E: Into<Box<dyn Error + Send + Sync>>>(
     list: impl FnOnce() -> BoxStream<'a, Result<I, E>>,
 ) -> Result<usize, KnownKeysError> {
     filter.begin_build();
-    let (mut ids, mut hashes, texts) =
-        (list(), Vec::new(), Vec::from_iter(filter.pattern.split(PLACEHOLDER)));
+    let mut ids = list();
+    let mut hashes = Vec::new();
+    let texts = Vec::from_iter(filter.pattern.split(PLACEHOLDER));
     while let Some(key) =
         ids.next().await.map(|id| id.map(|id| id.into_key(&texts)).map_err(E::into))
     {

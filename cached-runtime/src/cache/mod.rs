@@ -111,8 +111,10 @@ impl Cache {
     /// `text`, and the names that it means if it was not made by `key!`.
     fn spellings(&self, Key(text): Key, is_prefix: bool) -> Vec<Name> {
         let mut names = other_spellings(&text, is_prefix);
-        if let Some(bare) =
-            text.strip_prefix(self.prefix()).filter(|bare| bare.len() < text.len() && !is_prefix)
+        // It may have been copied from Redis, with the namespace.
+        if !is_prefix
+            && !self.prefix().is_empty()
+            && let Some(bare) = text.strip_prefix(self.prefix())
         {
             names.extend(other_spellings(bare, false).into_iter().chain([bare.into()]));
         }

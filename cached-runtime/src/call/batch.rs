@@ -113,16 +113,22 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
     ) -> bool {
         let place = self.values.len();
         let Entry::Vacant(vacant) = self.places.entry(id.clone()) else { return false };
-        let first = self.by_key.as_mut().and_then(|ByKey { function, key_of, places }| {
-            Some(*places.entry(key_of(function, id)?).or_insert(place))
-        });
-        if *vacant.insert(first.unwrap_or(place)) != place {
-            self.aliases.extend(first.map(|first| (id.clone(), first)));
+        let mut first = place;
+        if let Some(ByKey { function, key_of, places }) = &mut self.by_key
+            && let Some(key) = key_of(function, id)
+        {
+            first = *places.entry(key).or_insert(place);
+        }
+        vacant.insert(first);
+        if first != place {
+            self.aliases.push((id.clone(), first));
             return false;
         }
-        let found = when.then(|| hit(cache, function, options, parts, self.element)).flatten();
+        let found = if when { hit(cache, function, options, parts, self.element) } else { None };
         let has_missed = found.is_none();
-        self.missed.extend(has_missed.then_some(place));
+        if has_missed {
+            self.missed.push(place);
+        }
         self.values.push((id.clone(), found.flatten()));
         has_missed
     }
@@ -151,9 +157,8 @@ impl<R, M, K: Clone + Eq + Hash, V: Cacheable> Batch<R, M, K, V> {
 
     pub async fn load(mut self, loader: impl Future<Output = R>) -> R {
         let mut loader = pin!(loader);
-        match (self.outcome.split)(
-            poll_fn(|cx| poll_loader(&mut self.permit, cx, loader.as_mut())).await,
-        ) {
+        let result = poll_fn(|cx| poll_loader(&mut self.permit, cx, loader.as_mut())).await;
+        match (self.outcome.split)(result) {
             Ok(rows) => self.take(rows),
             Err(error) => {
                 if let Some(permit) = &mut self.permit {

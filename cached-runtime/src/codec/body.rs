@@ -53,12 +53,7 @@ impl Body {
         out.put_u64(0);
         out.put_u64(self.fresh_until);
         out.put_u8(self.payload.format);
-        out.put_u8(
-            (IS_NULL * u8::from(self.is_null))
-                | (IS_COMPRESSED * u8::from(self.payload.compressed))
-                | self.stale_limit.map_or(0, |limit| (limit.min(1 << 60) + 1).ilog2() as u8 + 1)
-                    << STALE_LIMIT_SHIFT,
-        );
+        out.put_u8(self.flags());
         out.put_u64(self.payload.digest);
         out.put_u16(self.dependencies.len() as u16);
         for (name, token) in &self.dependencies {
@@ -70,6 +65,18 @@ impl Body {
         let checksum = xxh3_64_with_seed(&out[HEAD_LEN..], seed);
         out[HEAD_LEN - 8..HEAD_LEN].copy_from_slice(&checksum.to_be_bytes());
         out.into()
+    }
+
+    fn flags(&self) -> u8 {
+        let stale_limit = self.stale_limit.map_or(0, |limit| (limit.min(1 << 60) + 1).ilog2() + 1);
+        let mut flags = (stale_limit as u8) << STALE_LIMIT_SHIFT;
+        if self.is_null {
+            flags |= IS_NULL;
+        }
+        if self.payload.compressed {
+            flags |= IS_COMPRESSED;
+        }
+        flags
     }
 
     /// How long it stays fresh to a reader whose own TTL is `max_age`. Zero if it has been stale
@@ -117,8 +124,11 @@ impl Body {
             return None;
         }
         let mut fixed = rest.split_off(..20)?;
-        let (fresh_until, format, flags) = (fixed.get_u64(), fixed.get_u8(), fixed.get_u8());
-        let (digest, count) = (fixed.get_u64(), fixed.get_u16());
+        let fresh_until = fixed.get_u64();
+        let format = fixed.get_u8();
+        let flags = fixed.get_u8();
+        let digest = fixed.get_u64();
+        let count = fixed.get_u16();
         let mut dependency = || {
             let token = Token(rest.try_get_u128().ok()?);
             let len = rest.try_get_u32().ok()? as usize;

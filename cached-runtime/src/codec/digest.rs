@@ -193,8 +193,8 @@ impl Sink for Summarizer<'_> {
         if let Some(outline) = &mut self.outline {
             outline.open(group);
         }
-        let (digest_before, bytes_before) =
-            (take(&mut self.summary.digest), take(&mut self.summary.bytes));
+        let digest_before = take(&mut self.summary.digest);
+        let bytes_before = take(&mut self.summary.bytes);
         OpenGroup { group, digest_before, bytes_before, sum: 0, bytes: 0, count: 0, item_size: 0 }
     }
 
@@ -216,7 +216,8 @@ impl Sink for Summarizer<'_> {
             outline.close();
         }
         let inside = self.summary;
-        (self.summary.digest, self.summary.bytes) = (open.digest_before, open.bytes_before);
+        self.summary.digest = open.digest_before;
+        self.summary.bytes = open.bytes_before;
         match open.group {
             Group::Tuple => self.absorb(15, inside.digest, inside.bytes),
             Group::List | Group::Set => self.absorb(16, open.sum, BUFFER_OVERHEAD + open.bytes),

@@ -87,7 +87,8 @@ impl Header {
 
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let mut lease = bytes.get(LEASE_AT..LEN)?;
-        let (holder, leased_until) = (lease.get_u32(), lease.get_u64());
+        let holder = lease.get_u32();
+        let leased_until = lease.get_u64();
         Some(Self { token: Token::read(bytes)?, holder, leased_until })
     }
 

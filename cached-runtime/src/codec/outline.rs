@@ -43,14 +43,17 @@ impl Outline {
 
     /// A path such as `lines[2].price`, or nothing if they differ as a whole.
     pub fn first_difference(&self, other: &Self) -> String {
-        let (mut ours, mut theirs, mut path) = (&self.current, &other.current, String::new());
+        let mut ours = &self.current;
+        let mut theirs = &other.current;
+        let mut path = String::new();
         while let Some((at, next)) = ours.differing_part(theirs) {
             match (ours.parts[at].field, ours.group) {
                 (Some(field), _) => path.extend([".", field]),
                 (None, Some(Group::Tuple)) => path += &format!(".{at}"),
                 (None, _) => path += &format!("[{at}]"),
             }
-            (ours, theirs) = (&ours.parts[at], next);
+            ours = &ours.parts[at];
+            theirs = next;
         }
         path.trim_start_matches('.').into()
     }

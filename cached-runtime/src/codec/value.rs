@@ -76,6 +76,20 @@ pub(crate) struct Payload {
     pub bytes: Bytes,
 }
 
+impl Payload {
+    /// Only if that saves an eighth.
+    fn compress(&mut self) {
+        if self.bytes.len() < COMPRESS_FROM {
+            return;
+        }
+        let smaller = lz4_flex::block::compress_prepend_size(&self.bytes);
+        if smaller.len() < self.bytes.len() / 8 * 7 {
+            self.bytes = smaller.into();
+            self.compressed = true;
+        }
+    }
+}
+
 /// Why a value is kept out of L2.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unstorable {
@@ -175,7 +189,10 @@ impl ValueType {
             return Ok(Summary::default());
         }
         let weight = self.weigh.as_ref().and_then(|weigh| weigh(value));
-        if let Some(bytes) = weight.filter(|_| self.codec.is_none() && !self.wraps_a_result()) {
+        if let Some(bytes) = weight
+            && self.codec.is_none()
+            && !self.wraps_a_result()
+        {
             return Ok(Summary { bytes, ..Summary::default() });
         }
         let work =
@@ -247,11 +264,12 @@ impl ValueType {
             if copied.is_ok_and(|copied| copied.digest == digest)
                 && self.is_same(value, &*copy, summary)
             {
-                let smaller = (codec.compresses && bytes.len() >= COMPRESS_FROM)
-                    .then(|| lz4_flex::block::compress_prepend_size(&bytes))
-                    .filter(|smaller| smaller.len() < bytes.len() / 8 * 7);
-                let (compressed, bytes) = (smaller.is_some(), smaller.unwrap_or(bytes).into());
-                return Ok(Payload { format: format.id, compressed, digest, bytes });
+                let mut payload =
+                    Payload { format: format.id, compressed: false, digest, bytes: bytes.into() };
+                if codec.compresses {
+                    payload.compress();
+                }
+                return Ok(payload);
             }
         }
         Err(Unstorable::Lossy)

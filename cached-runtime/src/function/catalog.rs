@@ -79,18 +79,18 @@ pub(crate) static POLICIES: Mutex<BTreeMap<(&str, u32, TypeId), &Definition>> =
 pub(crate) fn template_has_l2(template: &str) -> Result<bool, String> {
     let all = Vec::from_iter(definitions().into_iter().chain(POLICIES.lock().values().copied()));
     let own = all.iter().filter(|function| function.template == template);
-    own.map(|function| function.computed[1] || !function.options.l2_ttl.is_zero()).min().ok_or_else(
-        || {
-            let nearest =
-                all.iter().min_by_key(|function| strsim::levenshtein(function.template, template));
-            let hint =
-                nearest.map(|function| format!("; the nearest is \"{}\"", function.template));
-            format!(
-                "no cached function has the template \"{template}\"{}",
-                hint.unwrap_or_default()
-            )
-        },
-    )
+    let has_l2 =
+        |function: &&Definition| function.computed[1] || !function.options.l2_ttl.is_zero();
+    if let Some(all_have_l2) = own.map(has_l2).min() {
+        return Ok(all_have_l2);
+    }
+    let mut message = format!("no cached function has the template \"{template}\"");
+    if let Some(nearest) =
+        all.iter().min_by_key(|function| strsim::levenshtein(function.template, template))
+    {
+        message += &format!("; the nearest is \"{}\"", nearest.template);
+    }
+    Err(message)
 }
 
 /// Describes two functions that have one template without both saying `shared`.

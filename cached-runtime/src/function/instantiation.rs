@@ -133,7 +133,8 @@ impl Instantiation {
 /// Modules count only inside `<…>`, so moving or renaming a function keeps its entries.
 fn owner(closure: &str, function: &str) -> String {
     let mut segments = vec![String::new()];
-    let (mut depth, mut previous) = (0_usize, ' ');
+    let mut depth = 0_usize;
+    let mut previous = ' ';
     for c in closure.chars() {
         match c {
             '<' => depth += 1,

@@ -124,7 +124,8 @@ pub fn advice_on_writer(pattern: &str, is_prefix: bool) -> Option<String> {
 
 /// The edits that would make `writer` name keys of `pattern`.
 fn distance(writer: &str, is_prefix: bool, pattern: &str) -> usize {
-    let (ours, theirs) = (writer.split(':'), pattern.split(':'));
+    let ours = writer.split(':');
+    let theirs = pattern.split(':');
     let count = ours.clone().count();
     if count > theirs.clone().count() || (count < theirs.clone().count() && !is_prefix) {
         return strsim::osa_distance(writer, pattern);

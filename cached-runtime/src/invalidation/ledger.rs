@@ -122,9 +122,9 @@ impl Ledger {
     pub fn repeat(&mut self, targets: &Targets, owed: Owed) {
         if owed != Owed::default() {
             let now = Instant::now();
-            targets
-                .iter()
-                .for_each(|target| self.debts.entry(target).or_default().repeats.add(owed, now));
+            for target in targets.iter() {
+                self.debts.entry(target).or_default().repeats.add(owed, now);
+            }
         }
     }
 

@@ -233,7 +233,8 @@ mod tests {
 
     #[test]
     fn keys_that_differ_only_in_structure_get_different_hashes() {
-        let (seed, words) = (RandomState::default(), [0, 5, -5, 0xe_0000_000f_i64]);
+        let seed = RandomState::default();
+        let words = [0, 5, -5, 0xe_0000_000f_i64];
         let list =
             |code: usize, len| Vec::from_iter((0..len).map(|at| words[code >> (2 * at) & 3]));
         let lists = (0..=6).flat_map(|len| (0..1 << (2 * len)).map(move |code| list(code, len)));

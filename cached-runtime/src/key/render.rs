@@ -179,7 +179,9 @@ impl Sink for KeyBuilder {
             Atom::Type(name) | Atom::Field(name) => return self.note_kind(name),
             Atom::Natural(value, _) => self.text.push_str(itoa::Buffer::new().format(value)),
             Atom::Wide(negative, value, _) => {
-                self.text.extend(negative.then_some('-'));
+                if negative {
+                    self.text.push('-');
+                }
                 self.text.push_str(itoa::Buffer::new().format(value));
             }
             Atom::Bool(value) => self.text.push_str(if value { "true" } else { "false" }),

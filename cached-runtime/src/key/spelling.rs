@@ -14,7 +14,7 @@ const MAX_STEPS: usize = 10_000;
 pub(crate) fn other_spellings(text: &str, is_prefix: bool, templates: &[Vec<&str>]) -> Vec<Name> {
     let mut search = Search { is_prefix, allows_colons: false, steps: 0, found: Vec::new() };
     let trimmed = text.trim();
-    let texts = [text].into_iter().chain((trimmed != text && !is_prefix).then_some(trimmed));
+    let texts = if trimmed == text || is_prefix { vec![text] } else { vec![text, trimmed] };
     for text in texts {
         // A colon belongs to a value only if no template has a place for it.
         let fits = [false, true].into_iter().any(|allows_colons| {
@@ -25,7 +25,9 @@ pub(crate) fn other_spellings(text: &str, is_prefix: bool, templates: &[Vec<&str
         if !fits && !text.split(':').all(is_rendered) {
             search.found.push(Vec::from_iter(text.split(':').map(as_one_value)).join(":"));
         }
-        search.found.extend((text.len() == trimmed.len()).then(|| text.to_owned()));
+        if text == trimmed {
+            search.found.push(text.to_owned());
+        }
     }
     search.found.retain(|key| key != text);
     search.found.sort_unstable();
@@ -50,10 +52,15 @@ impl Search {
     /// Reads a value from the start of `text`, and then the first of `literals`.
     fn fill(&mut self, done: &str, text: &str, literals: &[&str]) -> bool {
         let Some((literal, literals)) = literals.split_first() else {
-            self.found.extend(text.is_empty().then(|| done.to_owned()));
+            if text.is_empty() {
+                self.found.push(done.to_owned());
+            }
             return text.is_empty();
         };
-        let longest = text.find(':').filter(|_| !self.allows_colons).unwrap_or(text.len());
+        let longest = match text.find(':') {
+            Some(colon) if !self.allows_colons => colon,
+            _ => text.len(),
+        };
         let mut fits = false;
         for end in (0..=longest).rev() {
             let Some((value, after)) = text.split_at_checked(end) else { continue };
@@ -88,9 +95,12 @@ fn readings(value: &str) -> Vec<String> {
     let mut all = vec![as_one_value(value)];
     if value.contains([',', '%']) {
         // It may be a list, or partly escaped.
-        let escaped = |c: char| match needs_escaping(c) && !",%".contains(c) {
-            true => percent_encode_byte(c as u8).to_owned(),
-            false => c.to_string(),
+        let escaped = |c: char| {
+            if needs_escaping(c) && !",%".contains(c) {
+                percent_encode_byte(c as u8).to_owned()
+            } else {
+                c.to_string()
+            }
         };
         all.push(value.chars().map(escaped).collect());
     }

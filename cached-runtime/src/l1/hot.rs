@@ -30,9 +30,11 @@ impl HotKeys {
 
     pub fn tidy(&mut self, name_of: impl Fn(EntryId) -> Option<Name>) {
         self.age(SAMPLES_PER_TICK);
-        self.keys
-            .iter_mut()
-            .for_each(|(id, (_, name))| *name = name.take().or_else(|| name_of(*id)));
+        for (id, (_, name)) in &mut self.keys {
+            if name.is_none() {
+                *name = name_of(*id);
+            }
+        }
     }
 
     fn age(&mut self, samples: u32) {

@@ -195,7 +195,8 @@ impl MemorySession {
 
 impl Session for MemorySession {
     fn run<'a>(&'a self, ops: &'a [Op]) -> BoxFuture<'a, Vec<Reply>> {
-        let (mut data, now) = (self.data.lock(), Instant::now());
+        let mut data = self.data.lock();
+        let now = Instant::now();
         let replies =
             ops.iter().map(|op| data.apply(self.place(op.key()), op.clone(), now)).collect();
         drop(data);

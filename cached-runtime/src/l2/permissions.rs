@@ -32,7 +32,8 @@ pub(super) async fn try_every_command(client: &L2Client, notice: Bytes) -> Resul
     let mut ops =
         Vec::from_iter(keys_on_each.map(|key| Op::Publish { key, notice: notice.clone() }));
     ops.extend([Op::Delete(marker.clone()), Op::Delete(key.clone())]);
-    let (keys, markers) = ([key], [marker]);
+    let keys = [key];
+    let markers = [marker];
     let scans = join_all(client.usable_shards().map(|shard| session.scan(shard, PROBE, "", 0)));
     let (last, deleted, scanned) =
         tokio::join!(session.run(&ops), session.delete(&keys, &markers, notice), scans);

@@ -1,7 +1,5 @@
 //! The requests that wait for one shard, in the batches that they will leave in.
 
-use std::collections::VecDeque;
-
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
@@ -11,6 +9,8 @@ use super::{Op, Reply};
 /// Redis and this process take turns to wait.
 const BATCH_BYTES: usize = 48 << 10;
 const OP_OVERHEAD: usize = 256;
+
+const SPARE_BATCHES: usize = 8;
 
 /// A larger request goes in pieces, one after the other.
 const REQUEST_OPS: usize = 1_000;
@@ -31,6 +31,7 @@ pub(super) enum ReplyTo {
 }
 
 /// Requests that go to L2 together.
+#[derive(Default)]
 pub(super) struct Batch {
     pub ops: Vec<Op>,
     /// For each request, how many operations it has.
@@ -40,10 +41,10 @@ pub(super) struct Batch {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    batches: VecDeque<Batch>,
+    batches: Vec<Batch>,
     bytes: usize,
-    /// How many requests the last batch has had.
-    last_len: usize,
+    /// Empty ones to use again, since growing a batch costs more than the rest of queueing.
+    spare: Vec<Batch>,
 }
 
 impl Queue {
@@ -52,37 +53,36 @@ impl Queue {
     }
 
     pub fn push(&mut self, ops: Ops, reply_to: ReplyTo) {
-        if self.batches.back().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
-            // Growing a batch step by step costs more than the rest of queueing.
-            let len = self.last_len;
-            self.batches.push_back(Batch {
-                ops: Vec::with_capacity(len),
-                requests: Vec::with_capacity(len),
-                bytes: 0,
-            });
+        if self.batches.last().is_none_or(|batch| batch.bytes >= BATCH_BYTES) {
+            self.batches.push(self.spare.pop().unwrap_or_default());
         }
-        let Some(batch) = self.batches.back_mut() else { return };
+        let Some(batch) = self.batches.last_mut() else { return };
         let bytes: usize = ops.iter().map(|op| op.bytes() + OP_OVERHEAD).sum();
         self.bytes += bytes;
         batch.bytes += bytes;
         batch.requests.push((ops.len(), reply_to));
         batch.ops.extend(ops);
-        self.last_len = batch.requests.len();
     }
 
     pub fn is_empty(&self) -> bool {
         self.batches.is_empty()
     }
 
-    pub fn take(&mut self) -> VecDeque<Batch> {
+    pub fn take(&mut self) -> Vec<Batch> {
         self.bytes = 0;
-        std::mem::take(&mut self.batches)
+        self.batches.drain(..).collect()
+    }
+
+    pub fn recycle(&mut self, ops: Vec<Op>, requests: Vec<(usize, ReplyTo)>) {
+        if self.spare.len() < SPARE_BATCHES {
+            self.spare.push(Batch { ops, requests, bytes: 0 });
+        }
     }
 }
 
-pub(super) fn answer(requests: Vec<(usize, ReplyTo)>, replies: Vec<Reply>) {
+pub(super) fn answer(requests: &mut Vec<(usize, ReplyTo)>, replies: Vec<Reply>) {
     let mut replies = replies.into_iter();
-    for (count, reply_to) in requests {
+    for (count, reply_to) in requests.drain(..) {
         let mut theirs = Replies::from_iter(replies.by_ref().take(count));
         match reply_to {
             ReplyTo::Nobody => {}

@@ -94,7 +94,7 @@ impl Shard {
         }
     }
 
-    async fn run_batch(&self, client: &L2Client, Batch { ops, requests, .. }: Batch) {
+    async fn run_batch(&self, client: &L2Client, Batch { ops, mut requests, .. }: Batch) {
         let ops = Arc::new(ops);
         let Ok(replies) = self.watchdog.watch(Some(ops.clone()), client.session.run(&ops)).await
         else {
@@ -103,7 +103,11 @@ impl Shard {
         if let Some(Reply::Failed(error)) = replies.iter().find(|reply| reply.is_failure()) {
             client.note_error(error);
         }
-        answer(requests, replies);
+        answer(&mut requests, replies);
+        if let Some(mut ops) = Arc::into_inner(ops) {
+            ops.clear();
+            self.queue.lock().recycle(ops, requests);
+        }
     }
 
     async fn watch(&self, client: &L2Client) {

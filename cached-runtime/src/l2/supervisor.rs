@@ -171,7 +171,11 @@ impl Supervisor {
         let listener = Arc::new(move |event| match event {
             Event::Lost(cause) => _ = heard.lost.set(cause),
             Event::Outdated => _ = heard.outdated.set(()),
-            event => _ = owner.upgrade().map(|owner| owner.handle(event)),
+            event => {
+                if let Some(owner) = owner.upgrade() {
+                    owner.handle(event);
+                }
+            }
         });
         let connecting = self.backend.connect(&self.prefix, listener);
         let session = timeout(GIVE_UP + trips * self.slot.timeout, connecting)

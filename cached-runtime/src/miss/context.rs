@@ -178,7 +178,9 @@ impl LoadContext {
     ) {
         self.observe(|observed, limit| {
             names.clone().for_each(|name| _ = observed.dependency(name, limit));
-            if let Some(answer) = answer.as_ref().filter(|_| !observed.is_incomplete) {
+            if let Some(answer) = &answer
+                && !observed.is_incomplete
+            {
                 observed.local_answers.entry(answer.stamp).or_insert_with(|| answer.clone());
             }
         });

@@ -53,7 +53,8 @@ impl Fill {
         summary: Summary,
         ends: Option<Instant>,
     ) -> Option<Self> {
-        let token = remote.token().filter(|_| miss.l2.is_some())?;
+        miss.l2.as_ref()?;
+        let token = remote.token()?;
         let answer = miss.answers[at].as_ref()?;
         let fresh_until = answer.fresh_in_l2_until;
         let payload =

@@ -86,15 +86,19 @@ impl Miss {
             self.now + self.instance().jittered(self.request.options.lifetime(loaded.expiry));
         let fresh_in_l2_until = ends.map_or(by_ttl, |end| end.min(by_ttl));
 
-        let stamp = token
-            .and_then(|token| self.markers.stamp(token, dependencies.iter().map(|(name, _)| name)));
-        let is_checked = observed.local_answers.is_empty();
+        // Local answers are checked only later, and the fill then gives the value its stamp.
+        let stamp = match token {
+            Some(token) if observed.local_answers.is_empty() => {
+                self.markers.stamp(token, dependencies.iter().map(|(name, _)| name))
+            }
+            _ => None,
+        };
         let is_null = loaded.expiry == Expiry::Null;
         let answer = Answer {
             value: loaded.value,
             is_null,
             dependencies,
-            stamp: stamp.filter(|_| is_checked).unwrap_or_else(Stamp::unproven),
+            stamp: stamp.unwrap_or_else(Stamp::unproven),
             fresh_until: local_answers
                 .map(|answer| answer.fresh_until)
                 .fold(fresh_in_l2_until, Instant::min),

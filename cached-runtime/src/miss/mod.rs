@@ -397,7 +397,10 @@ impl Miss {
         fills: PerKey<Fill>,
         observed: Observed,
     ) -> Option<impl Future<Output = ()>> {
-        let client = self.l2.as_ref().filter(|_| !fills.is_empty())?;
+        if fills.is_empty() {
+            return None;
+        }
+        let client = self.l2.as_ref()?;
         let is_background = !client.session.is_in_process() && fills.iter().all(Fill::has_room);
         if is_background && self.is_proven(&observed) {
             for mut fill in fills {
@@ -416,10 +419,9 @@ impl Miss {
             let ops = fills.iter_mut().map(|fill| fill.compare_and_set(&self, &client)).collect();
             // After a failure of L2, dropping the fills releases their leases.
             if self.l2.is_some() {
-                fills
-                    .into_iter()
-                    .zip(client.run(ops).await)
-                    .for_each(|(fill, reply)| fill.finish(&reply));
+                for (fill, reply) in fills.into_iter().zip(client.run(ops).await) {
+                    fill.finish(&reply);
+                }
             }
         });
         if is_background {

@@ -49,7 +49,7 @@ impl Led {
 
     /// The holder that this key waits for.
     pub fn awaited(&self, now: u64) -> Option<u32> {
-        self.remote.holder(now).filter(|_| self.waits_for_lease)
+        if self.waits_for_lease { self.remote.holder(now) } else { None }
     }
 }
 

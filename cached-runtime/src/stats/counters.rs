@@ -40,7 +40,9 @@ impl Timer {
     pub fn record(&self, took: Duration) {
         let nanos = took.as_nanos() as u64;
         #[cfg(feature = "metrics")]
-        self.histogram.read().iter().for_each(|histogram| histogram.record(took));
+        if let Some(histogram) = &*self.histogram.read() {
+            histogram.record(took);
+        }
         self.count.add(1);
         self.total_nanos.add(nanos);
         if nanos > self.max_nanos.load(Relaxed) {

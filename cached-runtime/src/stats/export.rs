@@ -108,8 +108,8 @@ fn gauge_name(figure: &str) -> String {
 
 /// Each time, since a recorder may be installed after the cache was built.
 fn describe() {
-    let (figures, mut texts) =
-        (FamilyStats::default(), FamilyStats::DESCRIPTIONS.iter().map(|text| text.trim()));
+    let figures = FamilyStats::default();
+    let mut texts = FamilyStats::DESCRIPTIONS.iter().map(|text| text.trim());
     for ((name, _), text) in figures.counts().into_iter().zip(&mut texts) {
         on_each_facade!(facade::describe_counter!(counter_name(name), text));
     }

@@ -28,6 +28,7 @@ mod races;
 mod rows;
 mod simulation;
 mod tapped;
+mod traps;
 
 use crate::l2::{Backend, RedisStore, Tls};
 

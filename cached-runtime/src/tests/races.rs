@@ -1,191 +1,16 @@
 //! Orders of events that a rule of the protocol exists for. Each is forced, by holding one step.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::rows::{Kind, Rows};
-use super::tapped::{Step, Tap, Tapped};
-use crate::l2::{Backend, Op, PROBE, Reply};
-use crate::{Breaker, Cache, L2State, Mode};
-
-const PATIENCE: Duration = Duration::from_secs(20);
-
-type Matches = Box<dyn Fn(&Step) -> bool + Send>;
-
-struct Trap {
-    is_after: bool,
-    matches: Matches,
-    sprung: oneshot::Sender<()>,
-    released: oneshot::Receiver<()>,
-}
-
-/// Holds one step until it is dropped.
-struct Hold {
-    sprung: oneshot::Receiver<()>,
-    _release: oneshot::Sender<()>,
-}
-
-impl Hold {
-    async fn reached(&mut self) {
-        timeout(PATIENCE, &mut self.sprung).await.expect("the step never came").unwrap();
-    }
-}
-
-#[derive(Default)]
-struct Traps(Mutex<Vec<Trap>>);
-
-impl Traps {
-    fn set(&self, is_after: bool, matches: impl Fn(&Step) -> bool + Send + 'static) -> Hold {
-        let ((spring, sprung), (release, released)) = (oneshot::channel(), oneshot::channel());
-        self.0.lock().push(Trap { is_after, matches: Box::new(matches), sprung: spring, released });
-        Hold { sprung, _release: release }
-    }
-
-    fn pass(&self, is_after: bool, step: &Step) -> BoxFuture<'static, ()> {
-        let mut traps = self.0.lock();
-        let at = traps.iter().position(|trap| trap.is_after == is_after && (trap.matches)(step));
-        let trap = at.map(|at| traps.remove(at));
-        Box::pin(async move {
-            if let Some(Trap { sprung, released, .. }) = trap {
-                let _ = sprung.send(());
-                let _ = released.await;
-            }
-        })
-    }
-}
-
-impl Tap for Traps {
-    fn before(&self, step: &Step) -> BoxFuture<'static, ()> {
-        self.pass(false, step)
-    }
-
-    fn after(&self, step: &Step) -> BoxFuture<'static, ()> {
-        self.pass(true, step)
-    }
-}
-
-struct Instance {
-    cache: Cache,
-    network: Tapped,
-    traps: Arc<Traps>,
-    rows: Arc<Rows>,
-    queries: Arc<Traps>,
-    queries_fail: Arc<AtomicBool>,
-}
-
-/// Three instances on one database.
-async fn instances(store: Arc<dyn Backend>) -> [Instance; 3] {
-    let (queries, queries_fail) = <(Arc<Traps>, Arc<AtomicBool>)>::default();
-    let (gate, fail) = (queries.clone(), queries_fail.clone());
-    let rows = Rows::new(Box::new(move || {
-        let (held, fails) = (gate.pass(true, &Step::Connect), fail.load(SeqCst));
-        Box::pin(async move {
-            held.await;
-            !fails
-        })
-    }));
-    let instance = async || {
-        let traps = Arc::<Traps>::default();
-        let network = Tapped::new(store.clone(), traps.clone());
-        Instance {
-            cache: network.patient().await,
-            network,
-            traps,
-            rows: rows.clone(),
-            queries: queries.clone(),
-            queries_fail: queries_fail.clone(),
-        }
-    };
-    [instance().await, instance().await, instance().await]
-}
-
-impl Instance {
-    fn start(&self, kind: Kind) -> JoinHandle<u64> {
-        let (read, cache) = (self.rows.read(&self.cache, kind, 0), self.cache.clone());
-        tokio::spawn(async move {
-            let version = timeout(PATIENCE, read).await.expect("the call is stuck").unwrap()[&0].0;
-            // The next step of a test comes after the fill.
-            timeout(PATIENCE, cache.running_instance().finish_fills())
-                .await
-                .expect("the fill is stuck");
-            version
-        })
-    }
-
-    async fn read(&self, kind: Kind) -> u64 {
-        self.start(kind).await.unwrap()
-    }
-
-    /// Starts a call, and holds its query after it has read the row.
-    async fn start_slow(&self, kind: Kind) -> (JoinHandle<u64>, Hold) {
-        let mut query = self.queries.set(true, |_| true);
-        let call = self.start(kind);
-        query.reached().await;
-        (call, query)
-    }
-
-    async fn write(&self) {
-        self.rows.write(0);
-        self.cache.invalidate("row:0").await;
-    }
-
-    async fn write_undelivered(&self, by_prefix: bool) -> Hold {
-        self.rows.write(0);
-        self.invalidate_undelivered(if by_prefix { "row:" } else { "row:0" }, by_prefix).await
-    }
-
-    /// Holds the invalidation before it reaches the store.
-    async fn invalidate_undelivered(&self, name: &'static str, is_prefix: bool) -> Hold {
-        let mut delivery = self.traps.set(false, |step| matches!(step, Step::Delete { .. }));
-        let cache = self.cache.clone();
-        tokio::spawn(async move {
-            if is_prefix {
-                cache.invalidate_prefix(name).await
-            } else {
-                cache.invalidate(name).await
-            }
-        });
-        delivery.reached().await;
-        delivery
-    }
-
-    fn hold_notices(&self) -> Hold {
-        self.traps.set(false, |step| matches!(step, Step::Notice(_)))
-    }
-
-    fn hold_reply_to_get(&self, key: &'static str) -> Hold {
-        self.traps.set(true, move |step| runs(step, |op| **op.key() == *key))
-    }
-
-    fn count(&self, figure: fn(&crate::FamilyStats) -> u64) -> u64 {
-        self.cache.stats().families.iter().map(figure).sum()
-    }
-}
-
-async fn until(holds: impl Fn() -> bool) {
-    let waiting = async {
-        while !holds() {
-            sleep(Duration::from_millis(1)).await;
-        }
-    };
-    timeout(PATIENCE, waiting).await.expect("it never happened");
-}
-
-fn runs(step: &Step, matches: impl Fn(&Op) -> bool) -> bool {
-    matches!(step, Step::Run(ops) if ops.iter().any(matches))
-}
-
-/// Whether it reads, or else writes, one of the library's own keys.
-fn is_on(step: &Step, part: &str, is_write: bool) -> bool {
-    runs(step, |op| op.key().contains(part) && matches!(op, Op::Get(_)) != is_write)
-}
+use super::rows::Kind;
+use super::tapped::Step;
+use super::traps::*;
+use crate::l2::{Op, PROBE, Reply};
+use crate::{Breaker, L2State, Mode};
 
 const SHARED: [Kind; 5] = [Kind::Plain, Kind::Declared, Kind::Learnt, Kind::Nested, Kind::Batch];
 
@@ -367,6 +192,17 @@ on_both_stores! {
         assert_eq!((a.read(Kind::TwiceNested).await, reader.read(Kind::TwiceNested).await), (0, 1));
     }
 
+        async fn an_unchecked_answer_never_counts_although_its_markers_came_before_its_load(store) {
+        let [a, writer, reader] = instances(store).await;
+        writer.read(Kind::Nested).await;
+        a.read(Kind::Plain).await;
+        let _deaf = a.hold_notices();
+        writer.write().await;
+        // The outdated entry in L2 tells it which markers to make.
+        a.read(Kind::Nested).await;
+        assert_eq!((a.read(Kind::TwiceNested).await, reader.read(Kind::TwiceNested).await), (0, 1));
+    }
+
     async fn a_caller_does_not_wait_for_its_fill_but_a_shutdown_does(store) {
         let [a, reader, _] = instances(store).await;
         let mut fill = a.traps.set(false, |step| runs(step, |op| matches!(op, Op::Replace { .. })));
@@ -501,7 +337,7 @@ on_both_stores! {
             next.reached().await;
             drop(next);
             until(|| a.cache.stats().queued_invalidations == 0).await;
-            a.traps.0.lock().clear();
+            a.traps.clear();
         }
     }
 

@@ -42,7 +42,8 @@ impl Command {
     /// For a server that does not know its script yet.
     pub fn with_script_text(mut self) -> Self {
         if let Some(script) = self.script {
-            (self.name, self.args[0]) = ("EVAL", script.text.into());
+            self.name = "EVAL";
+            self.args[0] = script.text.into();
         }
         self
     }
@@ -153,8 +154,14 @@ fn full_keys<'k>(
 }
 
 fn escape_glob(text: &str) -> String {
-    let escaped = |c: char| "\\*?[]".contains(c).then_some('\\').into_iter().chain([c]);
-    text.chars().flat_map(escaped).collect()
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if "\\*?[]".contains(c) {
+            escaped.push('\\');
+        }
+        escaped.push(c);
+    }
+    escaped
 }
 
 /// The replies to the `count` operations of [`Command::for_ops`].

@@ -45,7 +45,7 @@ pub(super) struct Found {
 /// Asks whichever of the known servers answers first.
 pub(super) async fn discover(target: &Target, prefix: &str) -> Result<Found, StoreError> {
     let login = match &target.layout {
-        Layout::Direct(_) => &target.login,
+        Layout::Direct { .. } => &target.login,
         Layout::Sentinel(_, login) => login,
     };
     let listed = target.last_listed.lock().clone();
@@ -64,7 +64,7 @@ pub(super) async fn discover(target: &Target, prefix: &str) -> Result<Found, Sto
 
 /// Goes by what the server does, since a URL often does not say what is behind it.
 async fn examine(source: Node, target: &Target, prefix: &str) -> Result<Found, StoreError> {
-    let Layout::Direct(says_cluster) = target.layout else {
+    let Layout::Direct { says_cluster } = target.layout else {
         return Ok(Found {
             primaries: list(&source, target).await?,
             across_slots: AcrossSlots::All,

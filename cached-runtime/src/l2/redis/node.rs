@@ -68,7 +68,8 @@ impl Node {
             ended: Default::default(),
             task: running.abort_handle(),
         };
-        let (ended, server) = (node.ended.clone(), server.clone());
+        let ended = node.ended.clone();
+        let server = server.clone();
         tokio::spawn(async move {
             let error =
                 running.await.ok().and_then(Result::err).unwrap_or_else(Error::new_canceled);

@@ -48,12 +48,13 @@ impl RedisSession {
         prefix: &str,
         listener: Listener,
     ) -> Result<Self, StoreError> {
-        let (login, mut tasks) = (&store.target.login, Tasks::new());
+        let login = &store.target.login;
+        let mut tasks = Tasks::new();
         let topology = Topology::connect(store.target.clone(), prefix).await?;
         // Pub/sub ignores the database number, and a Cluster passes it on to every node.
         let channel = format!("cached:{prefix}{}", login.config.database.unwrap_or(0));
         let chosen = fastrand::choose_multiple(topology.connected(), SUBSCRIPTIONS);
-        let tracked = Vec::from_iter(topology.connected().filter(|_| store.tracking));
+        let tracked = if store.tracking { topology.connected().collect() } else { Vec::new() };
         let [notices, tracking] = [&chosen, &tracked].map(|primaries| {
             try_join_all(primaries.iter().map(|primary| listen::connect(login, primary)))
         });
@@ -243,7 +244,8 @@ impl Session for RedisSession {
             if self.has_slots() {
                 return Ok(false);
             }
-            let (all, notice) = (keys.iter().chain(markers), Some((&*self.channel, notice)));
+            let all = keys.iter().chain(markers);
+            let notice = Some((&*self.channel, notice));
             let command = |_| {
                 (PROBE, Command::delete(&self.prefix, all.clone(), markers.len(), notice.clone()))
             };

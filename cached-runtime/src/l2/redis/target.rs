@@ -12,8 +12,8 @@ const SCHEMES: &str = "redis://, rediss://, redis-cluster://, rediss-cluster://,
                        redis-sentinel://, rediss-sentinel:// or redis+unix://";
 
 pub(super) enum Layout {
-    /// One server, a proxy or a Cluster. The flag is set if the URL says it is a Cluster.
-    Direct(bool),
+    /// One server, a proxy or a Cluster.
+    Direct { says_cluster: bool },
     /// The name of the monitored primary, and how to log in to a Sentinel.
     Sentinel(String, Box<Login>),
 }
@@ -82,14 +82,15 @@ impl Target {
         let host = seeds[0].host.to_string();
         let layout = match &config.server {
             ServerConfig::Sentinel { service_name, username, password, .. } => {
-                let (username, password) = (username.clone(), password.clone());
+                let username = username.clone();
+                let password = password.clone();
                 let config = Config { username, password, database: None, ..config.clone() };
                 Layout::Sentinel(
                     service_name.clone(),
                     Login { config, callback: None, host: host.clone() }.into(),
                 )
             }
-            server => Layout::Direct(server.is_clustered()),
+            server => Layout::Direct { says_cluster: server.is_clustered() },
         };
         Ok(Self {
             seeds,
@@ -125,7 +126,9 @@ impl Options {
     /// Fails on any part of `url` that would have no effect.
     fn of(url: &Url, layout: &str, has_callback: bool) -> Result<Self, String> {
         let mut known = vec!["db", "ssl", "tls"];
-        known.extend((!layout.is_empty()).then_some("node"));
+        if !layout.is_empty() {
+            known.push("node");
+        }
         if layout == "-sentinel" {
             known.extend(["sentinelServiceName", "sentinelUsername", "sentinelPassword"]);
         }
@@ -146,23 +149,17 @@ impl Options {
             return Err(format!("the parameter `{name}` is repeated"));
         }
         let has = |name| values(name).next().is_some();
-        let problems = [
-            (url.fragment().is_some(), "it has a `#`"),
-            (
-                url.host_str().is_some_and(|host| host.contains(',')),
-                "it lists several hosts; name further ones with `node=host:port`",
-            ),
-            (
-                !url.username().is_empty() && url.password().is_none() && !has_callback,
-                "it has a user name and no password; a password alone follows a colon, as in `redis://:password@host`",
-            ),
-            (
-                has("sentinelUsername") && !has("sentinelPassword"),
-                "`sentinelUsername` needs `sentinelPassword`",
-            ),
-        ];
-        if let Some((_, problem)) = problems.into_iter().find(|(holds, _)| *holds) {
-            return Err(problem.into());
+        if url.fragment().is_some() {
+            return Err("it has a `#`".into());
+        }
+        if url.host_str().is_some_and(|host| host.contains(',')) {
+            return Err("it lists several hosts; name further ones with `node=host:port`".into());
+        }
+        if !url.username().is_empty() && url.password().is_none() && !has_callback {
+            return Err("it has a user name and no password; a password alone follows a colon, as in `redis://:password@host`".into());
+        }
+        if has("sentinelUsername") && !has("sentinelPassword") {
+            return Err("`sentinelUsername` needs `sentinelPassword`".into());
         }
         let path = Some(url.path().trim_matches('/')).filter(|path| !path.is_empty());
         let number = |text: &str| {
@@ -182,7 +179,7 @@ impl Options {
             agreed(values("ssl").chain(values("tls")).map(switch), "`ssl` and `tls` disagree")?;
         let node = |text: &str| {
             let (host, port) = text.rsplit_once(':')?;
-            Some(Server::new(host, port.parse().ok()?)).filter(|_| !host.is_empty())
+            if host.is_empty() { None } else { Some(Server::new(host, port.parse().ok()?)) }
         };
         let nodes =
             values("node").map(node).collect::<Option<_>>().ok_or("`node` takes `host:port`")?;

@@ -44,7 +44,7 @@ impl Topology {
         let Found { primaries, across_slots, source } = discover(&target, prefix).await?;
         let is_cluster = primaries[0].slots.is_some();
         let (source, nodes) = match target.layout {
-            Layout::Direct(_) if !is_cluster => (None, vec![Ok(source)]),
+            Layout::Direct { .. } if !is_cluster => (None, vec![Ok(source)]),
             _ => (Some(source), connect_all(&target, &primaries).await?),
         };
         let owners = (0..if is_cluster { SLOTS } else { 0 }).map(|_| AtomicU16::new(0)).collect();
@@ -82,7 +82,7 @@ impl Topology {
     /// Follows the slots that have moved. True if the primaries are no longer the same.
     /// A demoted primary may take writes for seconds yet, so its own word is not enough.
     pub async fn has_changed(&self, prefix: &str) -> Result<bool, StoreError> {
-        if matches!(self.target.layout, Layout::Direct(_)) && !self.is_cluster() {
+        if matches!(self.target.layout, Layout::Direct { .. }) && !self.is_cluster() {
             return Ok(false);
         }
         let mut kept = self.source.lock().await;
@@ -132,23 +132,26 @@ impl Topology {
         let send = async |(place, (numbers, commands)): (usize, (Vec<usize>, Vec<Command>))| {
             (place, numbers, async { self.node(place)?.pipeline(commands.into_iter()).await }.await)
         };
-        let (mut answers, mut refused) = (vec![Ok(Frame::Null); count], Vec::new());
+        let mut answers = vec![Ok(Frame::Null); count];
+        let mut retries = Vec::new();
         for (place, numbers, frames) in join_all(parts.into_iter().map(send)).await {
-            match frames {
-                Err(error) => numbers.into_iter().for_each(|at| answers[at] = Err(error.clone())),
-                Ok(frames) => {
-                    for (at, frame) in numbers.into_iter().zip(frames) {
-                        match error_in(&frame) {
-                            Some(_) => refused.push((at, place, frame)),
-                            None => answers[at] = Ok(frame),
-                        }
-                    }
+            let frames = match frames {
+                Ok(frames) => frames,
+                Err(error) => {
+                    numbers.into_iter().for_each(|at| answers[at] = Err(error.clone()));
+                    continue;
                 }
+            };
+            for (at, frame) in numbers.into_iter().zip(frames) {
+                if error_in(&frame).is_none() {
+                    answers[at] = Ok(frame);
+                    continue;
+                }
+                let make = &make;
+                retries.push(async move { (at, self.retry(place, frame, || make(at).1).await) });
             }
         }
-        let make = &make;
-        let retry = async |(at, place, frame)| (at, self.retry(place, frame, || make(at).1).await);
-        for (at, answer) in join_all(refused.into_iter().map(retry)).await {
+        for (at, answer) in join_all(retries).await {
             answers[at] = answer;
         }
         answers
@@ -161,27 +164,31 @@ impl Topology {
         mut answer: Frame,
         make: impl Fn() -> Command,
     ) -> Result<Frame, StoreError> {
-        let (mut is_asking, mut lacks_script) = (false, false);
+        let mut is_asking = false;
+        let mut lacks_script = false;
         for _ in 0..MAX_RETRIES {
             let words = Vec::from_iter(error_in(&answer).into_iter().flat_map(|e| e.split(' ')));
             match words[..] {
                 ["NOSCRIPT", ..] => lacks_script = true,
                 [code @ ("MOVED" | "ASK"), slot, address] if self.is_cluster() => {
                     let unknown = || StoreError::outage("a slot has moved to an unknown node");
-                    (place, is_asking) =
-                        (self.find(address, place).ok_or_else(unknown)?, code == "ASK");
-                    let owner = slot.parse().ok().and_then(|slot: usize| self.owners.get(slot));
-                    owner
-                        .filter(|_| !is_asking)
-                        .inspect(|o| o.store(place as u16, Ordering::Relaxed));
+                    place = self.find(address, place).ok_or_else(unknown)?;
+                    is_asking = code == "ASK";
+                    if !is_asking
+                        && let Ok(slot) = slot.parse::<usize>()
+                        && let Some(owner) = self.owners.get(slot)
+                    {
+                        owner.store(place as u16, Ordering::Relaxed);
+                    }
                 }
                 _ => return accepted(answer),
             }
             let command = if lacks_script { make().with_script_text() } else { make() };
             let node = self.node(place)?;
-            answer = match is_asking {
-                true => Box::pin(self.ask(place, command)).await?,
-                false => node.unless_ended(node.send(command)).await?,
+            answer = if is_asking {
+                Box::pin(self.ask(place, command)).await?
+            } else {
+                node.unless_ended(node.send(command)).await?
             };
         }
         Err(StoreError::outage("too many redirects"))
@@ -190,10 +197,8 @@ impl Topology {
     /// With no host, a redirect means that of the node which has sent it.
     fn find(&self, address: &str, from: usize) -> Option<usize> {
         let (host, port) = address.rsplit_once(':')?;
-        let (host, port) = (
-            if host.is_empty() { &self.primaries[from].ip } else { host },
-            port.parse::<u16>().ok()?,
-        );
+        let host = if host.is_empty() { &self.primaries[from].ip } else { host };
+        let port = port.parse::<u16>().ok()?;
         let is_it = |Primary { server, ip, .. }: &Primary| {
             server.port == port && (*server.host == *host || ip == host)
         };
@@ -234,7 +239,8 @@ async fn connect_all(
     target: &Target,
     primaries: &[Primary],
 ) -> Result<Vec<Result<Node, StoreError>>, StoreError> {
-    let (started, first) = (Instant::now(), SetOnce::new());
+    let started = Instant::now();
+    let first = SetOnce::new();
     let connect = async |server| {
         let too_late = async { sleep(STRAGGLERS.max(*first.wait().await)).await };
         tokio::select! {
@@ -245,5 +251,8 @@ async fn connect_all(
     let servers = Vec::from_iter(primaries.iter().map(|primary| &primary.server));
     let nodes = join_all(servers.into_iter().map(connect)).await;
     let mut errors = nodes.iter().filter_map(|node| node.as_ref().err());
-    errors.find(|error| error.is_permanent || !first.initialized()).cloned().map_or(Ok(nodes), Err)
+    match errors.find(|error| error.is_permanent || !first.initialized()) {
+        Some(error) => Err(error.clone()),
+        None => Ok(nodes),
+    }
 }
