@@ -1,4 +1,4 @@
-//! Invalidations at a high rate, past the journal's limit, and after Redis has lost some.
+//! Invalidations at a high rate, past the ledger's limit, and after Redis has lost some.
 
 use cached_runtime::{Breaker, Invalidation};
 use futures_util::future::join_all;

@@ -130,7 +130,7 @@ async fn a_full_redis_is_read_even_after_many_absent_keys() {
 
 #[tokio::test]
 async fn keys_that_a_snapshot_brings_back_are_deleted_again() {
-    // Without INFO nothing shows the restart, so every new connection has the journal replayed.
+    // Without INFO nothing shows the restart, so every new connection has the history replayed.
     for (info, left) in [("+info", &[][..]), ("-info", &["row:3"])] {
         let acl = format!("user default on nopass ~* &* +@all {info}");
         let (mut redis, db) = (Redis::with(&[&acl]), Db::with_rows(30));
@@ -199,7 +199,7 @@ async fn a_dropped_cache_delivers_and_then_disconnects() {
     let (redis, db) = (Redis::start(), Db::with_rows(2));
     let cache = on(&redis).await;
     db.read(&cache, 1).await;
-    // Polled once, so that it is in the journal and no further.
+    // Polled once, so that it is in the ledger and no further.
     assert_eq!(futures_util::FutureExt::now_or_never(cache.invalidate("row:1")), None);
     drop(cache);
     eventually("it has left", async || redis.info("connected_clients") == "1").await;
