@@ -69,7 +69,8 @@ pub fn run(bench: &Bench) -> Result<()> {
     let (redis, batches) = (&bench.redis, fresh_ids(bench.scaled(30)));
     isolated(async {
         let cache = ours::connect(&redis.url()).await?;
-        crowd(1, batches.clone(), &cache, together).await
+        crowd(1, batches.clone(), &cache, together).await?;
+        Ok(cache.shutdown().await?)
     })?;
     let mut samplers =
         [sampler(redis, batches.clone(), together), sampler(redis, batches, one_by_one)];

@@ -145,7 +145,9 @@ where
         });
         let cells = [K::NAME, value, &threads.to_string()].map(String::from).into_iter();
         let spans = ranges.map(|range| range.map(figure).join(" to "));
-        table.row(cells.chain(spans).chain([bench.judge(ranges[2][0], Target::AtLeast(2.0))]));
+        let is_simplest = (K::NAME, value, threads) == (u64::NAME, "u64", 1);
+        let target = Target::AtLeast(if is_simplest { 2.5 } else { 2.0 });
+        table.row(cells.chain(spans).chain([bench.judge(ranges[2][0], target)]));
     }
     Ok(())
 }
