@@ -1,4 +1,4 @@
-//! L2: the store that instances share. It knows nothing of leases, so that the protocol is written once.
+//! L2: the store that instances share. It only compares and writes bytes, so the rules of leases are written once.
 
 mod activity;
 mod client;

@@ -24,7 +24,8 @@ pub(crate) struct Loaded {
 }
 
 impl Miss {
-    /// `None` for a value that only this call's own caller may have.
+    /// `None` for a value that only this call's own caller may have: an error, one that was read in
+    /// a transaction, or one whose clones would share state.
     pub(super) fn examine(&self, value: &Value, observed: &Observed) -> Option<Summary> {
         if observed.is_private {
             return None;

@@ -1,21 +1,25 @@
 //! The miss path: all that happens to a call that did not find its value in L1.
 //!
 //! ```text
-//! acquire ─ 1. follow a flight, or lead one ─────── another caller's value
-//!           2. read L2, and claim what is absent ── a stored value
-//!           3. wait for a lease, or claim it
-//!           4. wait for the load limits ─────────── a refusal
-//!           a `Permit`, under which the caller runs its loader
-//! fill ──── 5. keep in L1, if the flight is still attached, and return
-//! then ──── 6. check the dependencies that the loader revealed
-//!           7. store in L2, if the key still has its token
+//! acquire  1. follow_or_lead  follow a flight, or lead one ─────── another caller's value
+//!          2. read            read L2, and claim what is absent ── a stored value
+//!          3. read_or_claim   wait for a lease, or claim it
+//!          4. admit           wait for the load limits ─────────── `Overloaded`
+//!          The caller gets a `Permit`, runs its loader, and hands the value back.
+//!          5. keep            keep it in L1, answer the followers, and return
+//! store    6. prove           check the dependencies that the loader has revealed
+//!          7. Fill            write it to L2, if the key still has its token
 //! ```
 //!
-//! An invalidation can overtake the load. It deletes the key in L2, and the token with it, so step 7
-//! is refused. On each instance that hears of it, it also detaches the flight: later callers do not
-//! follow that flight in step 1, and step 5 keeps nothing. If the notice is late, the refusal in
-//! step 7 drops what step 5 kept. The loader's own caller, and those who already follow it, still
-//! get the value: their calls began before the instance knew of the invalidation.
+//! An invalidation of the key can overtake the load. It deletes the key in L2, and the token with
+//! it, so step 7 is refused. On each instance that hears of it, it also detaches the flight: later
+//! callers do not follow that flight in step 1, and step 5 keeps nothing. If the notice is late, the
+//! refusal in step 7 drops what step 5 kept. The loader's own caller, and those who already follow
+//! it, still get the value: their calls began before the instance knew of the invalidation.
+//!
+//! An invalidation of a dependency deletes that name's marker, and leaves the key's token. Step 5
+//! keeps nothing once the notice has come. Step 7 writes either no value, or the old marker's token
+//! with it, and every reader then rejects the entry in step 2.
 //!
 //! A single call is a batch of one key. Nothing here is generic, or sees the loader. Each feature
 //! is one call into a file of its own. `docs/internals.md` defines the words.
@@ -235,9 +239,8 @@ impl Miss {
         Ok(())
     }
 
-    /// L2 may still hold what this instance has invalidated. A key is confirmed within a round
-    /// trip, which is worth waiting for. Other keys, and those whose shard is away, are loaded
-    /// without L2.
+    /// L2 may still hold what this instance has invalidated. If the delete is under way, this waits
+    /// for it. A key under an unconfirmed prefix, or on a shard that is down, is loaded without L2.
     async fn wait_for_own_invalidations(&mut self) -> Result<(), Unavailable> {
         let Instance { invalidator, l2, .. } = &*self.function.instance;
         let client = self.l2.as_ref().ok_or(Unavailable)?;
@@ -308,7 +311,8 @@ impl Miss {
 
     // Step 4: permission to load.
 
-    /// Afterwards the loader may run, unless every key has been answered.
+    /// Afterwards the loader may run, unless every key has been answered. A call that has to queue
+    /// releases its leases meanwhile, and then reads L2 again.
     pub async fn admit(&mut self) -> Result<(), Overloaded> {
         let mut slot = None;
         if !self.is_answered() && self.has_limits() {
@@ -347,11 +351,11 @@ impl Miss {
         Acquired::Values(values, None)
     }
 
-    /// Gives what is left to do in L2.
+    /// Answers one key with its loaded value. Gives its write to L2, if the key has a token.
     fn keep(&mut self, mut led: Led, loaded: Loaded, observed: &Observed) -> Option<Fill> {
         let at = led.at;
         let Some(summary) = self.examine(&loaded.value, observed) else {
-            // Only this call's own caller may have it. The followers load for themselves.
+            // An error, or a value that is not safe to share. The followers load for themselves.
             drop(led);
             self.nesting.limit(self.now);
             self.instance().l1.abandon(&self.flights, at, &Outcome::Failed);
@@ -364,8 +368,8 @@ impl Miss {
         Fill::new(self, at, remote, summary, ends)
     }
 
-    /// Answers a led key, and ends its flight. With the value's size, L1 may keep it: it does so
-    /// only if no invalidation has detached the flight.
+    /// Answers a led key, and ends its flight. `bytes` is `None` for a value that is in L1 already.
+    /// L1 keeps nothing if the key or a dependency has been invalidated since the flight began.
     fn complete(&mut self, led: Led, answer: Answer, bytes: Option<usize>) {
         let at = led.at;
         // First, so that a follower who has to try again finds the lease released.
@@ -414,6 +418,7 @@ impl Miss {
         let storing = Box::pin(async move {
             let mut fills = fills;
             if fills.iter().any(Fill::has_value) && !self.prove(&observed).await {
+                // The fills then only end their leases.
                 fills.iter_mut().for_each(Fill::discard_value);
             }
             let ops = fills.iter_mut().map(|fill| fill.compare_and_set(&self, &client)).collect();
