@@ -6,6 +6,10 @@ mod digest;
 mod formats;
 mod header;
 mod layout;
+#[cfg_attr(
+    not(feature = "verify"),
+    expect(dead_code, reason = "only verification compares outlines")
+)]
 mod outline;
 mod stamp;
 mod value;

@@ -76,6 +76,7 @@ pub(crate) static POLICIES: Mutex<BTreeMap<(&str, u32, TypeId), &Definition>> =
     Mutex::new(BTreeMap::new());
 
 /// Whether a function with this template can use L2. The error says that there is none.
+#[cfg(feature = "admin")]
 pub(crate) fn template_has_l2(template: &str) -> Result<bool, String> {
     let all = Vec::from_iter(definitions().into_iter().chain(POLICIES.lock().values().copied()));
     let own = all.iter().filter(|function| function.template == template);

@@ -10,8 +10,10 @@ use std::time::Duration;
 
 #[cfg(feature = "known-keys")]
 pub(crate) use catalog::pattern_of;
+#[cfg(feature = "admin")]
+pub(crate) use catalog::template_has_l2;
 pub use catalog::{CatalogEntry, Named, Registered, catalog};
-pub(crate) use catalog::{POLICIES, find_clash, other_spellings, template_has_l2};
+pub(crate) use catalog::{POLICIES, find_clash, other_spellings};
 pub use connections::may_commit_later;
 pub use instantiation::Instantiation;
 pub use writers::{Evicts, Recipe, Template, advice_on_writer};

@@ -6,6 +6,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::mem::{replace, take};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -25,6 +26,9 @@ const BATCH: usize = 256;
 const MAX_NEW_IN_FLIGHT: usize = 16_384;
 /// Retries get less, since new keys would queue behind them on the connection.
 const MAX_RETRIES_IN_FLIGHT: usize = 2_048;
+
+/// How often to look for names whose last write has ended with nothing owed.
+const FORGET_EVERY: Duration = Duration::from_secs(1);
 
 /// What one name is owed.
 #[derive(Default)]
@@ -103,6 +107,8 @@ pub(super) struct Ledger {
     retries: Vec<Name>,
     new_in_flight: usize,
     retries_in_flight: usize,
+    /// No repeat is due before this, so until then a tick need not look at any name.
+    next_look: Option<Instant>,
     pub scans: Scans,
     pub records: Records,
     pub history: History,
@@ -123,7 +129,9 @@ impl Ledger {
         if owed != Owed::default() {
             let now = Instant::now();
             for target in targets.iter() {
-                self.debts.entry(target).or_default().repeats.add(owed, now);
+                let repeats = &mut self.debts.entry(target).or_default().repeats;
+                repeats.add(owed, now);
+                self.next_look = self.next_look.min(repeats.next());
             }
         }
     }
@@ -149,19 +157,17 @@ impl Ledger {
     }
 
     fn add_key(&mut self, key: &Name, receipt: &mut Receipt) {
+        // A key has one place at most among the unsent, so the limit on keys bounds them too.
+        if let Some(Delivery::InBatch(attempt, place)) = self.delivery(key)
+            && !attempt.is_sent.load(Relaxed)
+        {
+            return receipt.add(attempt, *place);
+        }
         let has_room = self.unsent.back().is_some_and(|batch| batch.keys.len() < BATCH);
         let mut batch =
             if has_room { self.unsent.pop_back().unwrap_or_default() } else { Batch::default() };
-        match self.delivery(key) {
-            // A key that is yet to be sent needs no second place.
-            Some(Delivery::InBatch(attempt, place)) if Arc::ptr_eq(attempt, &batch.attempt) => {
-                receipt.add(attempt, *place)
-            }
-            _ => {
-                receipt.add(&batch.attempt, batch.keys.len());
-                self.put_in(&mut batch, key.clone());
-            }
-        }
+        receipt.add(&batch.attempt, batch.keys.len());
+        self.put_in(&mut batch, key.clone());
         self.unsent.push_back(batch);
     }
 
@@ -223,6 +229,7 @@ impl Ledger {
             && let Some(batch) = self.unsent.pop_front()
         {
             self.new_in_flight += batch.keys.len();
+            batch.attempt.is_sent.store(true, Relaxed);
             return Some(batch);
         }
         if self.retries.is_empty() || self.retries_in_flight >= MAX_RETRIES_IN_FLIGHT {
@@ -237,6 +244,7 @@ impl Ledger {
             }
         }
         self.retries_in_flight += batch.keys.len();
+        batch.attempt.is_sent.store(true, Relaxed);
         (!batch.keys.is_empty()).then_some(batch)
     }
 
@@ -262,7 +270,8 @@ impl Ledger {
                 self.set_delivery(key, Delivery::AwaitsRetry(achieved));
             }
         }
-        let _ = batch.attempt.set(achieved.iter().map(|key| *key == Achieved::ALL).collect());
+        let _ =
+            batch.attempt.outcome.set(achieved.iter().map(|key| *key == Achieved::ALL).collect());
     }
 
     /// Makes `lost` unconfirmed again, so that reads of it stay out of L2 until it is delivered.
@@ -282,15 +291,23 @@ impl Ledger {
         let now = Instant::now();
         let cut = self.cut_for_repeats();
         let mut due = Targets::default();
+        if cut.is_none() && self.next_look > Some(now + within) {
+            return due;
+        }
+        let mut next_look = now + FORGET_EVERY;
         self.debts.retain(|target, debt| {
-            if cut.is_some() && !debt.repeats.is_empty() && debt.repeats.end() <= cut {
+            let is_cut = cut.is_some() && !debt.repeats.is_empty() && debt.repeats.end() <= cut;
+            if is_cut {
                 debt.repeats = Repeats::default();
-            } else if !debt.repeats.take_due(now + within, now) {
-                return !debt.is_settled();
             }
-            due.push(target.clone());
-            true
+            let is_due = is_cut || debt.repeats.take_due(now + within, now);
+            if is_due {
+                due.push(target.clone());
+            }
+            next_look = next_look.min(debt.repeats.next().unwrap_or(next_look));
+            is_due || !debt.is_settled()
         });
+        self.next_look = Some(next_look);
         due
     }
 
@@ -405,22 +422,30 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_busy_name_gets_its_first_repeat_and_its_last_and_then_leaves() {
+    async fn each_write_of_a_busy_name_is_repeated_in_time_and_the_name_then_leaves() {
         let mut ledger = Ledger::default();
         let mut repeated_at = Vec::new();
-        for tenths in 0..50 {
+        let written_at = [0, 1, 2, 5, 18];
+        for tenths in 0..60 {
             if ledger.take_due_repeats(Duration::ZERO).len() > 0 {
                 repeated_at.push(tenths);
             }
-            if tenths <= 25 {
-                ledger.repeat(
-                    &keys(0..1),
-                    Owed { again_after: Duration::from_secs(1), ..Owed::default() },
-                );
+            if written_at.contains(&tenths) {
+                let owed = Owed { again_after: Duration::from_secs(2), ..Owed::default() };
+                ledger.repeat(&keys(0..1), owed);
             }
             tokio::time::advance(Duration::from_millis(100)).await;
         }
-        assert_eq!((repeated_at, ledger.debts.len()), (vec![10, 19, 28, 35], 0));
+        assert_eq!((repeated_at, ledger.debts.len()), (vec![20, 22, 25, 38], 0));
+    }
+
+    #[test]
+    fn a_key_that_is_unsent_takes_no_second_place() {
+        let mut ledger = Ledger::default();
+        for _ in 0..10 {
+            ledger.add(&keys(0..BATCH + 44));
+        }
+        assert_eq!(ledger.unsent.iter().map(|batch| batch.keys.len()).sum::<usize>(), BATCH + 44);
     }
 
     #[test]

@@ -159,10 +159,9 @@ impl Invalidator {
 
     /// Waits for as long as delivery makes progress. False if L2, or a part of it, is away.
     pub async fn confirmed(&self, receipt: Receipt) -> bool {
-        let Some(client) = self.l2.client() else {
-            return receipt.is_empty() && receipt.scan.is_none();
-        };
-        if client.session.is_in_process() {
+        if let Some(client) = self.l2.client()
+            && client.session.is_in_process()
+        {
             self.deliver_now(&client).boxed().await;
         }
         let mut since = Instant::now();
@@ -182,15 +181,19 @@ impl Invalidator {
         is_done
     }
 
-    /// `None` if a whole timeout has passed with no progress.
+    /// `None` if L2 is away, or a whole timeout has passed with no progress.
     async fn outcome<'a>(
         &self,
         attempt: &'a Attempt,
         since: &mut Instant,
         latest: fn(&Progress) -> Option<Instant>,
     ) -> Option<&'a [bool]> {
+        if self.l2.client().is_none() {
+            return attempt.outcome.get().map(Vec::as_slice);
+        }
         loop {
-            if let Ok(outcome) = timeout_at(*since + self.l2.timeout, attempt.wait()).await {
+            if let Ok(outcome) = timeout_at(*since + self.l2.timeout, attempt.outcome.wait()).await
+            {
                 return Some(outcome);
             }
             *since = latest(&self.progress.lock()).filter(|progressed| progressed > since)?;

@@ -2,13 +2,19 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use smallvec::SmallVec;
 use tokio::sync::SetOnce;
 
-/// One attempt to deliver a batch of keys, or some prefixes. It ends with whether each was
-/// delivered, or with an empty list if none was.
-pub(super) type Attempt = SetOnce<Vec<bool>>;
+/// One attempt to deliver a batch of keys, or some prefixes.
+#[derive(Default)]
+pub(super) struct Attempt {
+    /// Until a batch is sent, it also stands for later invalidations of its keys.
+    pub is_sent: AtomicBool,
+    /// Whether each was delivered, or an empty list if none was.
+    pub outcome: SetOnce<Vec<bool>>,
+}
 
 /// The attempts that an invalidation is in.
 #[derive(Default)]

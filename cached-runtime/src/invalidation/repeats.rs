@@ -38,7 +38,7 @@ enum Kind {
     Doubling,
 }
 
-/// Stands for all of a name's writes of one kind. It keeps the first repeat that they are owed as
+/// Stands for several of a name's writes of one kind. It keeps the first repeat that they are owed as
 /// well as the last, or a name that is written all the time would never have one.
 struct Series {
     kind: Kind,
@@ -67,7 +67,10 @@ impl Repeats {
 
     fn plan(&mut self, kind: Kind, now: Instant, first: Duration, last: Duration) {
         let mut new = Series { kind, written: now, next: now + first, last: now + last };
-        if let Some(old) = self.0.extract_if(.., |series| series.kind == kind).next() {
+        // The writes between the first and the last wait for the last, so those must be close.
+        let is_close = |old: &Series| kind == Kind::Doubling || new.next <= old.next + first / 8;
+        let close = self.0.extract_if(.., |old| old.kind == kind && is_close(old)).next();
+        if let Some(old) = close {
             new.next = new.next.min(old.next);
             new.last = new.last.max(old.last);
         }
@@ -90,6 +93,11 @@ impl Repeats {
             }
         });
         is_due
+    }
+
+    /// When the first repeat is due.
+    pub fn next(&self) -> Option<Instant> {
+        self.0.iter().map(|series| series.next).min()
     }
 
     /// When the last repeat is due.

@@ -59,7 +59,7 @@ impl Scans {
     /// Lets their callers go.
     pub fn postpone(&mut self) {
         for scan in self.running.iter_mut().chain([&mut self.next]) {
-            let _ = take(&mut scan.attempt).set(Vec::new());
+            let _ = take(&mut scan.attempt).outcome.set(Vec::new());
         }
     }
 
@@ -113,7 +113,7 @@ impl Invalidator {
                         .for_each(|prefix| ledger.history.add(Target::Prefix(prefix.clone())));
                 }
                 if let Some(scan) = ledger.scans.running.take() {
-                    let _ = scan.attempt.set(vec![!end.has_skipped_a_shard]);
+                    let _ = scan.attempt.outcome.set(vec![!end.has_skipped_a_shard]);
                 }
             });
         }

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::fmt::Write;
 use std::ops::Range;
 
-use percent_encoding::{percent_decode_str, percent_encode_byte};
+use percent_encoding::percent_encode_byte;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -257,6 +257,7 @@ impl Sink for KeyBuilder {
 }
 
 /// The unescaped parts of `key`, given the texts round its template's placeholders.
+#[cfg(feature = "admin")]
 pub(crate) fn parts_of(key: &str, texts: &[&str]) -> Option<Vec<String>> {
     let (first, texts) = texts.split_first()?;
     let mut rest = key.strip_prefix(first)?;
@@ -267,7 +268,9 @@ pub(crate) fn parts_of(key: &str, texts: &[&str]) -> Option<Vec<String>> {
             Some(colon) => rest.find(':')?.checked_sub(colon)?,
             None => rest.len().checked_sub(text.len())?,
         };
-        parts.push(percent_decode_str(rest.get(..end)?).decode_utf8_lossy().into_owned());
+        parts.push(
+            percent_encoding::percent_decode_str(rest.get(..end)?).decode_utf8_lossy().into_owned(),
+        );
         rest = rest[end..].strip_prefix(text)?;
     }
     Some(parts)

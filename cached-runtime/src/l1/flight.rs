@@ -43,6 +43,7 @@ pub(crate) struct Answer {
     /// The TTL of the call that has loaded or read it.
     pub max_age: Duration,
     /// For a fresh hit: where it was found, and how long it had been there.
+    #[cfg_attr(not(feature = "verify"), expect(dead_code, reason = "only verification reads it"))]
     pub origin: Option<(Level, Option<Duration>)>,
 }
 
