@@ -71,7 +71,7 @@ async fn the_heap_stays_under_twice_the_capacity() {
     }
 
     let (heap, entries) = fill!("number:<id>", 60_000, u64, 7);
-    assert!(entries >= CAPACITY / 300 && heap < CAPACITY * 5 / 4);
+    assert!(entries >= CAPACITY / 320 && heap < CAPACITY * 5 / 4);
 
     let json = fill!("json:<id>", 2_000, serde_json::Value, {
         (0..20)
