@@ -140,7 +140,7 @@ impl Finder<'_> {
                 // As in `info!(user = %user.id)`.
                 TokenTree::Ident(_) if is_label(&tokens[at + 1..]) => {}
                 _ if !self.is_shadowed && mentions(&token.to_token_stream(), self.argument) => {
-                    let pairs = tokens[at + 1..].chunks_exact(2);
+                    let pairs = tokens[at + 1..].as_chunks::<2>().0.iter();
                     let fields = pairs.take_while(|pair| is_dot(&pair[0]));
                     let fields = fields.map(|pair| pair[1].to_string()).collect();
                     let plain_fields = match token {

@@ -261,8 +261,8 @@ impl<'s, S: Sink> ser::Serializer for Walker<'s, S> {
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Walked {
         // Dates and the like come this way, and a hit must not allocate for them.
-        let mut text = smallvec::SmallVec::<[u8; 64]>::new();
-        let mut buffer = Chunks(|chunk: &str| text.extend_from_slice(chunk.as_bytes()));
+        let mut text = smallvec::SmallVec::<u8, 64>::new();
+        let mut buffer = Chunks(|chunk: &str| text.extend(chunk.as_bytes()));
         fmt::write(&mut buffer, format_args!("{value}")).map_err(|_| Unwalkable::Refused)?;
         self.emit(Atom::Text(str::from_utf8(&text).map_err(|_| Unwalkable::Refused)?))
     }

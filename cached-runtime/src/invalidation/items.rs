@@ -21,7 +21,6 @@ pub(super) fn item(id: u128, number: u64) -> Bytes {
 
 pub(super) fn read(reply: &Reply) -> impl Iterator<Item = (u128, u64)> {
     let list = if let Reply::Found(list) = reply { list.strip_prefix(&MAGIC) } else { None };
-    list.unwrap_or_default()
-        .chunks_exact(ITEM_LEN)
-        .map(|mut item| (item.get_u128(), item.get_u64()))
+    let (items, _) = list.unwrap_or_default().as_chunks::<ITEM_LEN>();
+    items.iter().map(|item| &item[..]).map(|mut item| (item.get_u128(), item.get_u64()))
 }

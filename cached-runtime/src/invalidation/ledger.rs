@@ -34,7 +34,7 @@ const FORGET_EVERY: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Debt {
     /// The writes to it. One is open for as long as its `Arc` lives.
-    writes: SmallVec<[Weak<Owed>; 1]>,
+    writes: SmallVec<Weak<Owed>, 1>,
     repeats: Repeats,
     /// For a prefix, [`Scans`] has this.
     delivery: Delivery,

@@ -20,7 +20,7 @@ pub(super) struct Attempt {
 #[derive(Default)]
 pub(crate) struct Receipt {
     /// With its places in each.
-    pub(super) batches: SmallVec<[(Arc<Attempt>, Range<usize>); 1]>,
+    pub(super) batches: SmallVec<(Arc<Attempt>, Range<usize>), 1>,
     pub(super) scan: Option<Arc<Attempt>>,
 }
 

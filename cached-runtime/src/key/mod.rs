@@ -26,7 +26,7 @@ pub(crate) use spelling::other_spellings;
 pub(crate) type Name = Arc<str>;
 
 /// One item for each key of a call.
-pub(crate) type PerKey<T> = smallvec::SmallVec<[T; 1]>;
+pub(crate) type PerKey<T> = smallvec::SmallVec<T, 1>;
 
 /// A key that has missed L1, in every form that the miss path needs.
 #[derive(Clone)]

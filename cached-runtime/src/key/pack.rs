@@ -16,7 +16,7 @@ use crate::walk::{Atom, Group, Sink, Unwalkable, Walked, name_hash, walk};
 const LONGEST_TEXT: usize = 4_096;
 
 /// Four integers, two UUIDs or a string of 36 bytes fit inline.
-pub(crate) type Bytes = SmallVec<[u8; 40]>;
+pub(crate) type Bytes = SmallVec<u8, 40>;
 
 /// Finds an entry of L1. It is the key's hash, with the number of its function's table in bits
 /// 32 to 55, which hash tables do not use. If two keys collide, one replaces the other.
@@ -82,7 +82,7 @@ trait Out {
 
 impl Out for Bytes {
     fn bytes(&mut self, bytes: &[u8]) {
-        self.extend_from_slice(bytes);
+        self.extend(bytes);
     }
 }
 

@@ -40,7 +40,7 @@ impl Links {
         }
     }
 
-    pub fn of(&self, name: NameHash) -> SmallVec<[EntryId; 2]> {
+    pub fn of(&self, name: NameHash) -> SmallVec<EntryId, 2> {
         let further = self.further.range((name, 0)..=(name, EntryId::MAX)).map(|link| link.1);
         self.first.get(&name).copied().into_iter().chain(further).collect()
     }

@@ -47,7 +47,7 @@ pub(super) enum Ending {
 #[derive(Default)]
 pub(super) struct Registry {
     pub links: Links,
-    pub flights: ByName<SmallVec<[Attached; 1]>>,
+    pub flights: ByName<SmallVec<Attached, 1>>,
     pub log: Log,
     /// How many passes over all entries are removing some. A value could be built on one that
     /// they have yet to reach.

@@ -56,7 +56,7 @@ impl Entry {
         let mut bytes = key.packed.bytes.clone();
         let mut names = None;
         if answer.dependencies.is_empty() && bytes.len() + key.name.len() <= bytes.capacity() {
-            bytes.extend_from_slice(key.name.as_bytes());
+            bytes.extend(key.name.as_bytes());
         } else {
             names = Some(Box::new(Vec::from_iter(
                 [&key.name].into_iter().chain(answer.names()).cloned(),

@@ -19,8 +19,8 @@ const REQUEST_BYTES: usize = 1 << 20;
 /// Past this, callers go to their loaders and do not queue.
 const QUEUE_BYTES: usize = 64 << 20;
 
-pub(crate) type Ops = SmallVec<[Op; 1]>;
-pub(crate) type Replies = SmallVec<[Reply; 1]>;
+pub(crate) type Ops = SmallVec<Op, 1>;
+pub(crate) type Replies = SmallVec<Reply, 1>;
 
 /// Who gets a request's replies. It is dropped if there are none.
 pub(super) enum ReplyTo {
@@ -68,6 +68,7 @@ impl Queue {
         self.batches.is_empty()
     }
 
+    #[expect(clippy::drain_collect, reason = "the queue keeps its room, so no call allocates it")]
     pub fn take(&mut self) -> Vec<Batch> {
         self.bytes = 0;
         self.batches.drain(..).collect()

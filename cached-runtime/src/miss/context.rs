@@ -40,7 +40,7 @@ pub fn depends_on(name: impl Into<Key>) {
 #[derive(Default)]
 pub(super) struct ObservedDependency {
     /// Tokens that the name's marker had before some of the data was read.
-    pub read_under: SmallVec<[Token; 1]>,
+    pub read_under: SmallVec<Token, 1>,
     /// Whether some was read with no look at the marker first.
     pub read_unguarded: bool,
 }

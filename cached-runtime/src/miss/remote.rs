@@ -66,14 +66,14 @@ pub(super) enum Remote {
     Unusable,
 }
 
-pub(super) type Head = smallvec::SmallVec<[u8; HEAD_LEN]>;
+pub(super) type Head = smallvec::SmallVec<u8, HEAD_LEN>;
 
 impl Remote {
     pub fn update(&mut self, reply: &Reply) {
         let new = match reply {
             Reply::Done => return,
             Reply::Found(bytes) if bytes.starts_with(&MAGIC) => {
-                Self::Present(Head::from_slice(&bytes[..HEAD_LEN.min(bytes.len())]))
+                Self::Present(Head::from(&bytes[..HEAD_LEN.min(bytes.len())]))
             }
             Reply::Found(_) => Self::Unusable,
             _ => Self::Absent,

@@ -106,8 +106,8 @@ impl Topology {
         if !self.is_cluster() {
             return 0;
         }
-        let mut whole = SmallVec::<[u8; 128]>::from_slice(prefix.as_bytes());
-        whole.extend_from_slice(key.as_bytes());
+        let mut whole = SmallVec::<u8, 128>::from(prefix.as_bytes());
+        whole.extend(key.as_bytes());
         self.owners[usize::from(fred::util::redis_keyslot(&whole))].load(Ordering::Relaxed).into()
     }
 
