@@ -13,6 +13,8 @@
 //! }
 //! ```
 
+#![expect(clippy::redundant_field_names, reason = "`darling(multiple)` expands to them")]
+
 use darling::error::Accumulator;
 use darling::{Error, FromMeta};
 use proc_macro2::{Span, TokenStream};
