@@ -46,6 +46,7 @@
 // Each module imports only from those below it.
 #[doc(hidden)]
 pub mod __private;
+pub mod feed;
 mod get_or_load;
 
 #[expect(missing_docs, reason = "only `__private` exports it")]

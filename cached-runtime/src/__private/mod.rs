@@ -1,18 +1,16 @@
-//! What the expansions and `cached-sqlx` call. None of it is public API, and all of it may change in any release.
+//! What the expansions call. None of it is public API, and all of it may change in any release.
 
 mod evict;
-mod outbox;
 pub mod probe;
 
 pub use inventory::submit;
 
 pub use crate::__if_json as if_json;
 pub use crate::call::{Batch, Caching, Call, Context, Fallible, Load, Missing, hit, hit_or};
+pub use crate::function::may_commit_later;
 pub use crate::function::{Definition, Evicts, Named, Options, Recipe, Registered, Template};
-pub use crate::function::{advice_on_writer, may_commit_later};
 pub use crate::key::{KeyBuilder, Part, TypeName};
 pub use evict::{Evict, Writer};
-pub use outbox::{hear_all_notices, invalidate_rendered, namespace_of};
 
 /// By default a write is invalidated again after this long, for a replica that lags.
 pub const AGAIN_AFTER: std::time::Duration = std::time::Duration::from_secs(1);

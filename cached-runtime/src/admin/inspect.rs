@@ -70,7 +70,9 @@ impl Cache {
     /// The `count` keys with the most L1 hits lately, hottest first.
     pub fn hot_keys(&self, count: usize) -> Vec<HotKey> {
         let describe = |(name, function, share): (Name, &Instantiation, f64)| HotKey {
-            parts: parts_of(&name, &function.texts).unwrap_or_default(),
+            parts: (parts_of(&name, &function.texts).into_iter().flatten())
+                .map(|part| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into())
+                .collect(),
             key: name.to_string(),
             template: function.definition.template.into(),
             share,

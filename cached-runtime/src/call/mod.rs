@@ -87,7 +87,7 @@ pub enum Caching {
     Off,
     /// It may see rows that are uncommitted, or those of an old snapshot.
     InTransaction,
-    /// One of its keys cannot be made.
+    /// One of its keys cannot be made, or would never be invalidated.
     NoKey,
 }
 
@@ -213,7 +213,14 @@ impl Call {
     }
 
     fn choose_path(self, state: Arc<FunctionState>) -> Option<Step> {
-        let Self { mut request, keys, caching, .. } = self;
+        let Self { mut request, mut keys, mut caching, .. } = self;
+        for key in &mut keys {
+            match state.instance.invalidator.feeds.aliases(key.names()) {
+                Ok(aliases) => key.declared.extend(aliases),
+                Err(_) if caching.is_on() => caching = Caching::NoKey,
+                Err(_) => {}
+            }
+        }
         let is_nested = SlowPathGuard::is_held();
         let outer = if is_nested { LoadContext::current() } else { None };
         let is_bypassed = caching == Caching::Off || (is_nested && Deferred::enclosing().is_some());

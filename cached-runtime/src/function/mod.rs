@@ -16,8 +16,11 @@ pub use catalog::{CatalogEntry, Named, Registered, catalog};
 pub(crate) use catalog::{POLICIES, find_clash, other_spellings};
 pub use connections::may_commit_later;
 pub use instantiation::Instantiation;
-pub use writers::{Evicts, Recipe, Template, advice_on_writer};
-pub(crate) use writers::{find_mismatched_writers, warn_of_unmatched_writers};
+pub use writers::{Evicts, Recipe, Template};
+pub(crate) use writers::{
+    advice_on_writer, find_computing_reader, find_mismatched_writers, overlaps_another,
+    warn_of_unmatched_writers,
+};
 
 /// Stands for any placeholder in a template's `pattern`.
 pub(crate) const PLACEHOLDER: &str = "<>";

@@ -107,19 +107,39 @@ pub(crate) fn warn_of_unmatched_writers() {
     }
 }
 
+/// The pattern of each reader and each `key!`, and how to show it.
+static KNOWN: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
+    let readers = definitions().into_iter().flat_map(|definition| definition.names);
+    let by_hand = inventory::iter::<Named>().map(|named| (named.0, named.0));
+    readers.map(|name| (name.pattern, name.text)).chain(by_hand).collect()
+});
+
 /// `None` if some reader, or some `key!`, has keys of `pattern`.
-#[doc(hidden)]
-pub fn advice_on_writer(pattern: &str, is_prefix: bool) -> Option<String> {
-    static KNOWN: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
-        let readers = definitions().into_iter().flat_map(|definition| definition.names);
-        let by_hand = inventory::iter::<Named>().map(|named| (named.0, named.0));
-        readers.map(|name| (name.pattern, name.text)).chain(by_hand).collect()
-    });
+pub(crate) fn advice_on_writer(pattern: &str, is_prefix: bool) -> Option<String> {
     match KNOWN.iter().map(|(theirs, shown)| (distance(pattern, is_prefix, theirs), shown)).min() {
         Some((0, _)) => None,
         Some((1..=2, nearest)) => Some(format!("did you mean \"{nearest}\"?")),
         _ => Some("it invalidates nothing unless another program does".into()),
     }
+}
+
+pub(crate) fn overlaps_another(pattern: &str) -> bool {
+    KNOWN.iter().any(|(theirs, _)| *theirs != pattern && distance(pattern, false, theirs) == 0)
+}
+
+/// Describes a reader whose keys of `pattern` are not just filled with single values.
+pub(crate) fn find_computing_reader(pattern: &str, harmless: &[&str]) -> Option<String> {
+    let matters = |call: &&&str| !harmless.iter().any(|start| call.starts_with(start));
+    let difference = |part: &Recipe| match part.needs.iter().find(matters) {
+        Some(call) => Some(format!("it calls `{call}` for `<{}>`", part.name)),
+        None if part.is_list == Some(true) => Some(format!("it has a list for `<{}>`", part.name)),
+        None => None,
+    };
+    definitions().into_iter().find_map(|Definition { names, function, file, line, .. }| {
+        let mut parts =
+            names.iter().filter(|name| name.pattern == pattern).flat_map(|name| name.parts);
+        Some(format!("what `{function}` ({file}:{line}) stores: {}", parts.find_map(difference)?))
+    })
 }
 
 /// The edits that would make `writer` name keys of `pattern`.

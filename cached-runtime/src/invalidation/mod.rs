@@ -3,6 +3,7 @@
 
 mod checkpoints;
 mod delivery;
+mod feeds;
 mod history;
 mod items;
 mod ledger;
@@ -14,7 +15,6 @@ mod rollback;
 mod scan;
 mod targets;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -27,6 +27,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
+pub(crate) use feeds::FeedState;
+pub use feeds::{Coverage, Unreachable};
 pub(crate) use receipt::Receipt;
 pub(crate) use records::OpenWrite;
 pub(crate) use repeats::Owed;
@@ -39,6 +41,7 @@ use crate::known_keys::Filters;
 use crate::l1::L1;
 use crate::l2::{ClientSlot, Event, L2Client, Owner};
 use checkpoints::Checkpoints;
+use feeds::Feeds;
 use ledger::Ledger;
 use receipt::Attempt;
 use rollback::{Beats, Look};
@@ -58,6 +61,7 @@ pub(crate) struct Invalidator {
     pub l1: Arc<L1>,
     pub l2: Arc<ClientSlot>,
     pub filters: Filters,
+    pub feeds: Feeds,
     /// Signs this instance's notices, which it need not act on again.
     id: u128,
     ledger: Mutex<Ledger>,
@@ -68,8 +72,6 @@ pub(crate) struct Invalidator {
     progress: Mutex<Progress>,
     /// When a session was last lost, or a breaker seen open.
     pub last_outage: Mutex<Option<Instant>>,
-    /// The keys of own notices that somebody waits to hear. Dropping the sender tells them.
-    echoes: Mutex<HashMap<Name, oneshot::Sender<()>>>,
     scanning: tokio::sync::Mutex<()>,
     has_keys: Notify,
     has_prefixes: Notify,
@@ -82,6 +84,7 @@ impl Invalidator {
             l1,
             l2,
             filters: Filters::default(),
+            feeds: Feeds::default(),
             id: Token::new().0,
             ledger: Mutex::default(),
             unconfirmed_count: 0.into(),
@@ -89,7 +92,6 @@ impl Invalidator {
             beats: Mutex::default(),
             progress: Mutex::default(),
             last_outage: Mutex::default(),
-            echoes: Mutex::default(),
             scanning: Default::default(),
             has_keys: Notify::new(),
             has_prefixes: Notify::new(),
@@ -105,11 +107,6 @@ impl Invalidator {
         });
         self.apply_locally(targets);
         receipt
-    }
-
-    /// Only plans the repeats.
-    pub fn repeat(&self, targets: &Targets, owed: Owed) {
-        self.ledger.lock().repeat(targets, owed);
     }
 
     /// Makes the repeats that are due `within` this time.
@@ -145,7 +142,7 @@ impl Invalidator {
         output
     }
 
-    fn apply_locally(&self, targets: &Targets) {
+    pub fn apply_locally(&self, targets: &Targets) {
         self.filters.announce(&targets.keys, &targets.prefixes);
         // In pieces, so that a large invalidation does not hold up every miss.
         for keys in targets.keys.chunks(1_024) {
@@ -214,11 +211,15 @@ impl Invalidator {
 
     /// Whether L2 may still hold what was invalidated under `name`.
     pub fn is_pending(&self, name: &Name) -> bool {
-        self.unconfirmed_count() > 0 && self.ledger.lock().is_pending(name)
+        self.feeds.is_suspended(name)
+            || (self.unconfirmed_count() > 0 && self.ledger.lock().is_pending(name))
     }
 
     /// Whether the entry under `key` may be read, once what this adds to `receipt` is confirmed.
     pub fn is_readable_after(&self, key: &Name, receipt: &mut Receipt) -> bool {
+        if self.feeds.is_suspended(key) {
+            return false;
+        }
         self.unconfirmed_count() == 0 || self.ledger.lock().is_readable_after(key, receipt)
     }
 

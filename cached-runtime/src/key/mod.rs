@@ -17,7 +17,6 @@ pub(crate) use pack::{Bytes as PackedBytes, EntryId, entry_id, packs_to, table_o
 pub use part::{ByDebug, ByHash, BySerde, KeyPart, Part, PartVisitor, Parts, Transparent};
 pub(crate) use prefixes::{Prefixes, group_by_prefix};
 pub use render::KeyBuilder;
-#[cfg(feature = "admin")]
 pub(crate) use render::parts_of;
 
 pub(crate) use spelling::other_spellings;

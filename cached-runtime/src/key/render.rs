@@ -256,22 +256,19 @@ impl Sink for KeyBuilder {
     }
 }
 
-/// The unescaped parts of `key`, given the texts round its template's placeholders.
-#[cfg(feature = "admin")]
-pub(crate) fn parts_of(key: &str, texts: &[&str]) -> Option<Vec<String>> {
+/// The parts of `key`, still escaped, given the texts round its template's placeholders.
+pub(crate) fn parts_of<'k>(key: &'k str, texts: &[impl AsRef<str>]) -> Option<Vec<&'k str>> {
     let (first, texts) = texts.split_first()?;
-    let mut rest = key.strip_prefix(first)?;
+    let mut rest = key.strip_prefix(first.as_ref())?;
     let mut parts = Vec::new();
-    for text in texts {
+    for text in texts.iter().map(AsRef::as_ref) {
         // A part holds no colon, so the next one belongs to the text after it.
         let end = match text.find(':') {
             Some(colon) => rest.find(':')?.checked_sub(colon)?,
             None => rest.len().checked_sub(text.len())?,
         };
-        parts.push(
-            percent_encoding::percent_decode_str(rest.get(..end)?).decode_utf8_lossy().into_owned(),
-        );
+        parts.push(rest.get(..end)?);
         rest = rest[end..].strip_prefix(text)?;
     }
-    Some(parts)
+    rest.is_empty().then_some(parts)
 }

@@ -32,8 +32,13 @@ tokio::task_local! {
 pub fn depends_on(name: impl Into<Key>) {
     let Some(load) = LoadContext::current() else { return };
     let Key(name) = name.into();
-    let names = other_spellings(&name, false).into_iter().chain([name]);
-    load.depend_on(&Vec::from_iter(names.map(|name| (name, None))));
+    let mut names = other_spellings(&name, false);
+    names.push(name);
+    match load.function.instance.invalidator.feeds.aliases(names.iter()) {
+        Ok(aliases) => names.extend(aliases),
+        Err(_) => load.end_by(Instant::now()),
+    }
+    load.depend_on(&Vec::from_iter(names.into_iter().map(|name| (name, None))));
 }
 
 /// How a load came by the data behind one name.

@@ -111,6 +111,7 @@ impl Miss {
         let is_missing = self.request.is_nullable
             && instance.invalidator.filters.rule_out(self.function.definition.pattern, &key.name)
             && instance.l2.is_subscribed()
+            && !instance.invalidator.feeds.is_suspended(&key.name)
             && !self.nesting.may_fill_l2();
         if !is_missing {
             return None;

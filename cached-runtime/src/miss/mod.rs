@@ -374,15 +374,19 @@ impl Miss {
         let at = led.at;
         // First, so that a follower who has to try again finds the lease released.
         drop(led);
-        let keep = bytes.and_then(|bytes| self.terms_in_l1(&answer, bytes));
+        let keep = bytes.and_then(|bytes| self.terms_in_l1(at, &answer, bytes));
         self.instance().l1.complete(&self.flights, at, &answer, keep);
         self.answers[at] = Some(answer);
     }
 
-    fn terms_in_l1(&self, answer: &Answer, bytes: usize) -> Option<Keep> {
+    fn terms_in_l1(&self, at: usize, answer: &Answer, bytes: usize) -> Option<Keep> {
         let Request { options, options_version, .. } = &self.request;
         let is_current = *options_version == self.function.options_version.load(SeqCst);
         if options.l1_ttl.is_zero() || answer.fresh_until <= self.now || !is_current {
+            return None;
+        }
+        let mut names = answer.names().chain([&self.flights.key(at).name]);
+        if names.any(|name| self.instance().invalidator.feeds.is_suspended(name)) {
             return None;
         }
         let ttl = self.instance().jittered(options.l1_ttl);
