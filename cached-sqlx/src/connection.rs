@@ -1,25 +1,30 @@
 //! One interface to all three drivers. Every value that is read is text.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use sqlx::pool::PoolConnection;
-use sqlx::{Pool, Result};
+use sqlx::{ConnectOptions, Connection as _};
+use tokio::time::timeout;
 
 use crate::dialect::Dialect;
+use crate::error::{Error, timed_out};
+
+/// A connection that has gone silent is given up after this.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Rows<'a> = BoxStream<'a, sqlx::Result<Fields>>;
 
 /// `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`, each with its feature.
 pub trait Database: sqlx::Database {
     #[doc(hidden)]
     const DIALECT: Dialect;
 
+    /// `sql` may be several statements.
     #[doc(hidden)]
-    fn rows<'a>(
-        own: &'a mut Self::Connection,
-        sql: &'a str,
-        arguments: &'a [&str],
-    ) -> BoxFuture<'a, Result<Vec<Vec<String>>>>;
-
-    #[doc(hidden)]
-    fn run<'a>(own: &'a mut Self::Connection, sql: &'a str) -> BoxFuture<'a, Result<u64>>;
+    fn rows(own: &mut Self::Connection, sql: String) -> Rows<'_>;
 }
 
 macro_rules! databases {
@@ -28,27 +33,15 @@ macro_rules! databases {
         impl Database for sqlx::$database {
             const DIALECT: Dialect = Dialect::$database;
 
-            fn rows<'a>(own: &'a mut Self::Connection, sql: &'a str, arguments: &'a [&str]) -> BoxFuture<'a, Result<Vec<Vec<String>>>> {
+            fn rows(own: &mut Self::Connection, sql: String) -> Rows<'_> {
                 use sqlx::Row;
-                let query = sqlx::query::<Self>(sqlx::AssertSqlSafe(sql));
-                let query = arguments.iter().fold(query, |query, argument| query.bind(*argument));
-                Box::pin(async move {
-                    let rows = match arguments {
-                        // It may be several statements, which cannot be prepared.
-                        [] => sqlx::Executor::fetch_all(own, sqlx::raw_sql(sqlx::AssertSqlSafe(sql))).await?,
-                        _ => query.fetch_all(own).await?,
-                    };
-                    let text = |row: &Self::Row, at| {
-                        let bytes = row.try_get_unchecked::<Option<$text>, _>(at)?;
-                        Ok(String::from_utf8_lossy(bytes.unwrap_or_default().as_ref()).into_owned())
-                    };
-                    rows.iter().map(|row| (0..row.len()).map(|at| text(row, at)).collect()).collect()
-                })
-            }
-
-            fn run<'a>(own: &'a mut Self::Connection, sql: &'a str) -> BoxFuture<'a, Result<u64>> {
-                let running = sqlx::Executor::execute(own, sqlx::raw_sql(sqlx::AssertSqlSafe(sql)));
-                Box::pin(async move { Ok(running.await?.rows_affected()) })
+                let field = |row: &Self::Row, at| {
+                    let bytes = row.try_get_unchecked::<Option<$text>, _>(at)?;
+                    Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes.as_ref()).into_owned()))
+                };
+                let fields = move |row: Self::Row| (0..row.len()).map(|at| field(&row, at)).collect::<sqlx::Result<_>>();
+                let rows = sqlx::Executor::fetch(own, sqlx::raw_sql(sqlx::AssertSqlSafe(sql)));
+                rows.map(move |row| Ok(Fields(fields(row?)?))).boxed()
             }
         }
     )*};
@@ -57,48 +50,144 @@ macro_rules! databases {
 // SQLite stores any bytes as text, and one such row must not stop the rest.
 databases!("postgres" Postgres &str, "mysql" MySql &[u8], "sqlite" Sqlite &[u8]);
 
-pub(crate) struct Connection<DB: Database> {
-    own: PoolConnection<DB>,
-    is_locked: bool,
-}
+/// One row. A field that it lacks counts as `NULL`.
+#[derive(Debug, Default, PartialEq)]
+pub struct Fields(Vec<Option<String>>);
 
-impl<DB: Database> Connection<DB> {
-    pub async fn to(pool: &Pool<DB>) -> Result<Self> {
-        Ok(Self { own: pool.acquire().await?, is_locked: false })
+impl Fields {
+    pub(crate) fn get(&self, at: usize) -> Option<&str> {
+        self.0.get(at)?.as_deref()
     }
 
-    /// `sql` has a `?` for each argument. `NULL` comes as empty text.
-    pub async fn rows(&mut self, sql: &str, arguments: &[&str]) -> Result<Vec<Vec<String>>> {
-        let number = |sql: String, at| sql.replacen('?', &format!("${at}"), 1);
-        let numbered = (1..=arguments.len())
-            .filter(|_| DB::DIALECT == Dialect::Postgres)
-            .fold(sql.into(), number);
-        DB::rows(&mut self.own, &numbered, arguments).await
+    pub(crate) fn take(&mut self, at: usize) -> Option<String> {
+        self.0.get_mut(at)?.take()
     }
 
-    /// Gives the number of rows that it has changed.
-    pub async fn run(&mut self, sql: &str) -> Result<u64> {
-        DB::run(&mut self.own, sql).await
+    pub(crate) fn text(&self, at: usize) -> &str {
+        self.get(at).unwrap_or_default()
     }
 
-    /// Keeps other installations out until [`unlock`](Self::unlock).
-    pub async fn lock(&mut self) -> Result<()> {
-        self.is_locked = true;
-        self.run(DB::DIALECT.lock_and_unlock()[0]).await.map(drop)
+    pub(crate) fn number(&self, at: usize) -> u64 {
+        self.text(at).parse().unwrap_or(0)
     }
 
-    pub async fn unlock(&mut self) -> Result<()> {
-        self.run(DB::DIALECT.lock_and_unlock()[1]).await?;
-        self.is_locked = false;
-        Ok(())
+    pub(crate) fn has(&self, at: usize) -> bool {
+        self.get(at).is_some()
     }
 }
 
-/// After an error or a cancellation, neither the lock nor its transaction may go back to the pool.
-impl<DB: Database> Drop for Connection<DB> {
+trait Driver: Send {
+    fn rows(&mut self, sql: String) -> Rows<'_>;
+    fn close_on_drop(&mut self) {}
+    fn detach(self: Box<Self>) -> Box<dyn Driver>;
+}
+
+struct Pooled<DB: Database>(PoolConnection<DB>);
+struct Detached<DB: Database>(DB::Connection);
+
+impl<DB: Database> Driver for Pooled<DB> {
+    fn rows(&mut self, sql: String) -> Rows<'_> {
+        DB::rows(&mut self.0, sql)
+    }
+
+    fn close_on_drop(&mut self) {
+        self.0.close_on_drop();
+    }
+
+    fn detach(self: Box<Self>) -> Box<dyn Driver> {
+        Box::new(Detached::<DB>(self.0.detach()))
+    }
+}
+
+impl<DB: Database> Driver for Detached<DB> {
+    fn rows(&mut self, sql: String) -> Rows<'_> {
+        DB::rows(&mut self.0, sql)
+    }
+
+    fn detach(self: Box<Self>) -> Box<dyn Driver> {
+        self
+    }
+}
+
+pub(crate) struct Connection {
+    driver: Box<dyn Driver>,
+    pub dialect: Dialect,
+    /// Whether it goes back to the pool.
+    pub is_pooled: bool,
+    /// While it is set, the connection is closed when it is dropped.
+    pub may_be_in_transaction: bool,
+}
+
+impl Connection {
+    pub async fn rows(&mut self, sql: &str) -> Result<Vec<Fields>, Error> {
+        patiently(self.stream(sql).try_collect()).await
+    }
+
+    pub async fn first(&mut self, sql: &str) -> Result<Fields, Error> {
+        Ok(self.rows(sql).await?.into_iter().next().unwrap_or_default())
+    }
+
+    pub async fn run(&mut self, sql: &str) -> Result<(), Error> {
+        self.rows(sql).await.map(drop)
+    }
+
+    pub fn stream(&mut self, sql: &str) -> Rows<'_> {
+        self.driver.rows(sql.into())
+    }
+}
+
+impl Drop for Connection {
     fn drop(&mut self) {
-        if self.is_locked {
-            self.own.close_on_drop();
+        if self.may_be_in_transaction {
+            self.driver.close_on_drop();
         }
+    }
+}
+
+pub(crate) async fn patiently<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
+    Ok(timeout(PATIENCE, query).await.map_err(|_| timed_out("the database has not answered"))??)
+}
+
+/// A pool of any of the drivers.
+pub(crate) trait Pool: Send + Sync {
+    fn borrow(&self) -> BoxFuture<'_, Result<Connection, Error>>;
+
+    /// A connection that the pool has set up, and no longer counts.
+    fn take(&self) -> BoxFuture<'_, Result<Connection, Error>>;
+
+    /// Whether the database answers, also if the application holds all of the pool.
+    fn is_up(&self) -> BoxFuture<'_, bool>;
+}
+
+fn connection<DB: Database>(driver: Box<dyn Driver>, is_pooled: bool) -> Connection {
+    Connection { driver, dialect: DB::DIALECT, is_pooled, may_be_in_transaction: false }
+}
+
+impl<DB: Database> Pool for sqlx::Pool<DB> {
+    fn borrow(&self) -> BoxFuture<'_, Result<Connection, Error>> {
+        Box::pin(async { Ok(connection::<DB>(Box::new(Pooled(self.acquire().await?)), true)) })
+    }
+
+    fn take(&self) -> BoxFuture<'_, Result<Connection, Error>> {
+        Box::pin(async {
+            let mut driver: Box<dyn Driver> = Box::new(Pooled(self.acquire().await?));
+            if DB::DIALECT == Dialect::Sqlite {
+                // A database in memory may exist only in this connection.
+                let files = driver.rows("SELECT file FROM pragma_database_list".into());
+                if files.try_collect::<Vec<_>>().await?[0].text(0).is_empty() {
+                    return Ok(connection::<DB>(driver, true));
+                }
+            }
+            Ok(connection::<DB>(driver.detach(), false))
+        })
+    }
+
+    fn is_up(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async {
+            match self.try_acquire() {
+                Some(mut idle) => idle.ping().await.is_ok(),
+                None => self.connect_options().connect().await.is_ok(),
+            }
+        })
     }
 }

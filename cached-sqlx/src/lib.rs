@@ -1,6 +1,6 @@
 //! Lets the database invalidate a [`Cache`](cached_runtime::Cache), whoever has written to it.
 //!
-//! Triggers record each change in an outbox table, in the writer's own transaction. A
+//! Triggers record each change in a log, in the writer's own transaction. A
 //! [`Follower`] turns those rows into invalidations.
 //!
 //! ```
@@ -18,35 +18,32 @@
 
 #![warn(missing_docs)]
 
-mod connection;
-mod dialect;
-mod follower;
-mod mapping;
+// Each module imports only from those below it.
 mod outbox;
+
+mod follower;
+
+mod install;
+mod log;
 mod plan;
-mod replace;
-mod truncation;
+
+mod catalog;
+mod followed;
+mod mapping;
+mod template;
+
+mod change;
+mod connection;
+
+mod dialect;
+
+mod cursor;
+mod error;
+mod kind;
+mod schema;
 
 pub use connection::Database;
+pub use error::Error;
 pub use follower::{Follower, Status};
-pub use mapping::Row;
 pub use outbox::Outbox;
-
-/// Why a call has failed.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The mapping does not fit the schema, the triggers or the cache. Nothing has been changed.
-    #[error("{0}")]
-    Mapping(String),
-    /// The database has failed, or refused a statement.
-    #[error(transparent)]
-    Database(#[from] sqlx::Error),
-}
-
-/// The message itself, since `main` and `unwrap` print an error this way.
-impl std::fmt::Debug for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        std::fmt::Display::fmt(self, f)
-    }
-}
+pub use template::Row;

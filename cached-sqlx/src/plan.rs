@@ -1,138 +1,178 @@
-//! A mapping, checked against the schema: its tables, and the triggers that it needs.
+//! A mapping, checked against the schema.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use crate::connection::{Connection, Database};
-use crate::dialect::{Dialect, Trigger};
-use crate::mapping::{Column, Table, Template};
-use crate::replace::conflicts;
-use crate::{Error, Outbox, truncation};
+use cached_runtime::feed::KeyTemplate;
+
+use crate::catalog;
+use crate::change::Names;
+use crate::connection::Connection;
+use crate::dialect::{Dialect, Object};
+use crate::error::Error;
+use crate::followed::{Followed, Triggers};
+use crate::mapping::{Mapping, TableMapping};
+use crate::schema::{Column, Schema, Table, number_of};
+use crate::template::{BoundTemplate, Template};
+
+/// SQLite's and PostgreSQL's functions take about twice as many arguments.
+const MAX_RECORDED: usize = 50;
 
 pub(crate) struct Plan {
-    /// Its number in the outbox's rows and in its triggers' names.
-    pub mapping: i64,
-    pub tables: Vec<Table>,
-    pub triggers: Vec<Trigger>,
-}
-
-/// How the names of a mapping's triggers start.
-pub(crate) fn trigger_stem(mapping: &str) -> String {
-    format!("cached_{mapping}_")
-}
-
-/// The statement that records a change of a whole table, as if every row had been written.
-pub(crate) fn whole_table_change(mapping: i64, source: usize) -> String {
-    format!("INSERT INTO cached_outbox (mapping, source) VALUES ({mapping}, {source})")
+    pub dialect: Dialect,
+    pub schema: Schema,
+    pub log_schema: String,
+    /// By their numbers in the log.
+    pub tables: BTreeMap<u64, Followed>,
+    pub has_lost_its_definer: bool,
 }
 
 impl Plan {
-    pub async fn of<DB: Database>(outbox: &Outbox, db: &mut Connection<DB>) -> Result<Self, Error> {
-        let (dialect, mapping) = (DB::DIALECT, outbox.mapping());
-        let mut plan = Self { mapping, tables: Vec::new(), triggers: Vec::new() };
-        let known = db.rows(dialect.tables(), &[]).await?;
-        let mut outbox_table = "cached_outbox".to_owned();
-        if dialect == Dialect::Postgres {
-            let own =
-                known.iter().find(|table| table[0] == outbox_table).map(|table| table[1].clone());
-            let schema =
-                db.rows("SELECT quote_ident(current_schema())", &[]).await?.concat().concat();
-            outbox_table = own.unwrap_or(format!("{schema}.{outbox_table}"));
+    pub async fn read(db: &mut Connection, mapping: &Mapping) -> Result<Self, Error> {
+        let schema = catalog::read(db, mapping).await?;
+        let log_schema = log_schema(&schema, mapping);
+        let stem = trigger_stem(mapping, db.dialect, &log_schema);
+        let mut tables = BTreeMap::new();
+        for (name, own) in &mapping.tables {
+            let new = Followed::new(find_table(&schema, name)?, &stem);
+            bind(tables.entry(new.source).or_insert(new), own)?;
         }
-        for (source, (name, templates)) in outbox.tables.iter().enumerate() {
-            let found = find(&known, name, "there is no table")?;
-            if !found[2].is_empty() {
-                return Err(Error::Mapping(format!(
-                    "the table \"{name}\" cannot be followed: {}",
-                    found[2]
-                )));
-            }
-            let in_sql = if found[1].is_empty() { dialect.quote(name) } else { found[1].clone() };
-            let argument = if found[1].is_empty() { name } else { &in_sql };
-            let columns = columns_of(
-                dialect,
-                name,
-                templates,
-                &db.rows(dialect.columns(), &[argument]).await?,
-            )?;
-            let into = format!("INSERT INTO {outbox_table} (mapping, source, changed)");
-            // On MariaDB, `INSERT … SELECT` would lock the outbox until the writer's statement ends.
-            let insert = |change: &str| format!("{into} VALUES ({mapping}, {source}, {change})");
-            let record = |rows: &[&str]| insert(&dialect.json(rows, &columns));
-            let mut actions = vec![
-                ("AFTER INSERT", record(&["NEW"])),
-                ("AFTER UPDATE", record(&["OLD", "NEW"])),
-                ("AFTER DELETE", record(&["OLD"])),
-            ];
-            match dialect {
-                Dialect::Postgres => actions.push(("AFTER TRUNCATE", insert("NULL"))),
-                // `REPLACE` deletes the rows in its way, and fires no trigger for them.
-                Dialect::Sqlite => {
-                    let (other, condition) =
-                        (dialect.json(&["other"], &columns), conflicts(name, db).await?);
-                    let action = format!(
-                        "{into} SELECT {mapping}, {source}, {other} FROM {in_sql} AS other WHERE {condition}"
-                    );
-                    actions.extend([("BEFORE INSERT", action.clone()), ("BEFORE UPDATE", action)]);
-                }
-                Dialect::MySql => {}
-            }
-            for (number, (event, action)) in actions.iter().enumerate() {
-                let own_name = format!("{}{source}_{number}", trigger_stem(&mapping.to_string()));
-                plan.triggers.push(dialect.trigger(own_name, event, &in_sql, action));
-            }
-            plan.tables.push(Table { templates: templates.clone(), columns });
+        for table in tables.values_mut() {
+            table.inspect(db.dialect, &schema, &log_schema);
         }
-        if truncation::is_watched::<DB>(outbox) {
-            truncation::check(outbox, db).await?;
-        }
-        Ok(plan)
+        let has_lost_its_definer = catalog::has_lost_its_definer(db).await;
+        Ok(Self { dialect: db.dialect, schema, log_schema, tables, has_lost_its_definer })
     }
 
-    /// The triggers that the database lacks, or has in another form.
-    pub async fn missing<DB: Database>(
-        &self,
-        db: &mut Connection<DB>,
-    ) -> sqlx::Result<Vec<&Trigger>> {
-        let rows = db.rows(DB::DIALECT.triggers(), &[]).await?;
-        let installed =
-            HashMap::<&str, &str>::from_iter(rows.iter().map(|row| (&*row[0], &*row[1])));
-        Ok(self
-            .triggers
-            .iter()
-            .filter(|trigger| installed.get(&*trigger.name) != Some(&&*trigger.definition))
-            .collect())
+    /// Those of the log's own tables and routines that are not as they should be.
+    pub fn missing_log_objects(&self) -> Vec<Object> {
+        let mut objects = self.dialect.log_objects(&self.log_schema);
+        objects.retain(|object| {
+            let found = self.schema.installed(&object.place, &object.name);
+            found.is_none_or(|found| found.definition != object.definition)
+        });
+        objects
+    }
+
+    /// Fails if a change could go unrecorded.
+    pub fn check(&self) -> Result<(), Error> {
+        let is_gone =
+            |object: &Object| self.schema.installed(&object.place, &object.name).is_none();
+        let cause = if let Some(own) =
+            self.tables.values().find(|own| own.triggers == Triggers::Missing)
+        {
+            format!(
+                "the outbox's triggers are missing from \"{}\", or do not match its mapping",
+                own.table.shown()
+            )
+        } else if let Some(object) = self.missing_log_objects().into_iter().find(is_gone) {
+            format!("the outbox's \"{}\" is missing, or this user has no right to it", object.name)
+        } else if self.has_lost_its_definer {
+            "the account that installed the outbox has been dropped, so writes fail".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Mapping(format!("{cause}; run `install`, or the statements from `sql`")))
+    }
+
+    pub fn templates(&self) -> impl Iterator<Item = &BoundTemplate> {
+        self.tables.values().flat_map(|table| &table.templates)
+    }
+
+    /// Names everything that any change could.
+    pub fn everything(&self) -> Names {
+        let mut names = Names::default();
+        self.tables.values().for_each(|table| table.add_all(&mut names));
+        names
     }
 }
 
-/// The row that starts with `name`.
-fn find<'a>(rows: &'a [Vec<String>], name: &str, lack: &str) -> Result<&'a [String], Error> {
-    rows.iter().find(|row| row[0] == name).map(Vec::as_slice).ok_or_else(|| {
-        let nearest =
-            rows.iter().map(|row| &row[0]).min_by_key(|known| strsim::osa_distance(known, name));
-        let hint = nearest.map(|known| format!("; the nearest is \"{known}\"")).unwrap_or_default();
-        Error::Mapping(format!("{lack} \"{name}\"{hint}"))
+/// Each schema with tables of its own gets a log of its own, wherever the search path goes on to.
+pub(crate) fn log_schema(schema: &Schema, mapping: &Mapping) -> String {
+    let mut tables = Vec::from_iter(mapping.tables.keys().filter_map(|name| named(schema, name)));
+    if tables.is_empty() {
+        tables.extend(&schema.tables);
+    }
+    let first = tables.into_iter().min_by_key(|table| table.visibility.unwrap_or(usize::MAX));
+    first.map(|table| table.schema.clone()).unwrap_or_default()
+}
+
+/// How the names of an outbox's triggers start.
+pub(crate) fn trigger_stem(mapping: &Mapping, dialect: Dialect, log_schema: &str) -> String {
+    let outbox = serde_json::json!([mapping.name, dialect.log_table(log_schema)]);
+    format!("cached_log_{:08x}_", number_of(&outbox.to_string()) >> 31)
+}
+
+/// A partition stands for its whole table, so that later partitions are followed too.
+fn named<'a>(schema: &'a Schema, name: &str) -> Option<&'a Table> {
+    let table =
+        schema.tables.iter().find(|table| table.shown() == name || table.qualified() == name)?;
+    table.root.as_ref().map_or(Some(table), |root| schema.table(root))
+}
+
+fn find_table<'a>(schema: &'a Schema, name: &str) -> Result<&'a Table, Error> {
+    let known = schema.tables.iter().map(Table::shown);
+    let table = named(schema, name).ok_or_else(|| unknown("there is no table", name, known))?;
+    match &table.obstacle {
+        Some(obstacle) => {
+            Err(Error::Mapping(format!("the table \"{name}\" cannot be followed: {obstacle}")))
+        }
+        None => Ok(table),
+    }
+}
+
+fn find_column<'a>(table: &'a Table, name: &str) -> Result<&'a Column, Error> {
+    table.column(name).ok_or_else(|| {
+        let known = table.columns.iter().map(|column| column.name.clone());
+        unknown(&format!("the table \"{}\" has no column", table.shown()), name, known)
     })
 }
 
-fn columns_of(
-    dialect: Dialect,
-    table: &str,
-    templates: &[Template],
-    known: &[Vec<String>],
-) -> Result<Vec<Column>, Error> {
-    templates.iter().try_for_each(Template::check)?;
-    let mut names = Vec::from_iter(templates.iter().flat_map(Template::columns));
-    names.sort_unstable();
-    names.dedup();
-    let column = |name: &str| {
-        let its_type = &find(known, name, &format!("the table \"{table}\" has no column"))?[1];
-        let kind = dialect.kind(its_type).ok_or_else(|| {
+fn unknown(lack: &str, name: &str, known: impl Iterator<Item = String>) -> Error {
+    let nearest = known.min_by_key(|known| strsim::osa_distance(known, name));
+    let hint = nearest.map(|known| format!("; the nearest is \"{known}\"")).unwrap_or_default();
+    Error::Mapping(format!("{lack} \"{name}\"{hint}"))
+}
+
+fn bind(followed: &mut Followed, mapping: &TableMapping) -> Result<(), Error> {
+    let table = &followed.table;
+    let templates = mapping.templates.iter().map(|template| bind_template(table, template));
+    let mut templates = templates.collect::<Result<Vec<_>, _>>()?;
+    let all_columns = Vec::from_iter(templates.iter().flat_map(|own| own.columns.clone()));
+    for template in templates.iter_mut().filter(|template| template.compute.is_some()) {
+        template.columns.clone_from(&all_columns);
+    }
+    followed.templates.extend(templates);
+    for name in &mapping.ignored {
+        followed.ignored.push(find_column(table, name)?.tag.clone());
+    }
+    if followed.needed().len() > MAX_RECORDED {
+        let name = table.shown();
+        return Err(Error::Mapping(format!(
+            "the templates of \"{name}\" name over {MAX_RECORDED} columns"
+        )));
+    }
+    Ok(())
+}
+
+fn bind_template(
+    table: &Table,
+    Template { text, compute }: &Template,
+) -> Result<BoundTemplate, Error> {
+    let key = KeyTemplate::parse(text).ok_or_else(|| {
+        Error::Mapping(format!("\"{text}\" is not a template; write one like \"product:<id>\""))
+    })?;
+    let with_kind = |name: &str| {
+        let column = find_column(table, name)?;
+        let kind = column.kind.ok_or_else(|| {
             Error::Mapping(format!(
-                "\"{table}\".\"{name}\" is of type \"{its_type}\", which cannot go into a key; \
-                 use an integer, text, a UUID, a boolean or a date"
+                "\"{}\".\"{name}\" is of type \"{}\", which cannot go into a key; use a column with an exact \
+                 number, text, an enum, a UUID, a boolean or a time, or a template with no placeholder",
+                table.shown(),
+                column.type_name
             ))
         })?;
-        Ok(Column { name: name.into(), kind })
+        Ok((column.clone(), kind))
     };
-    names.into_iter().map(column).collect()
+    let columns = key.placeholders().map(with_kind).collect::<Result<_, Error>>()?;
+    Ok(BoundTemplate { key, compute: compute.clone(), columns })
 }

@@ -8,7 +8,7 @@ use cached_runtime::{Cache, two_level_cached};
 use cached_sqlx::Outbox;
 use tokio::time::sleep;
 
-use crate::stage::{connect, eventually, product, products, warm};
+use crate::stage::{connect, eventually, product, products, reloaded, warm};
 
 const ROWS: i32 = 200;
 
@@ -99,24 +99,28 @@ impl Drop for Worker {
 }
 
 on_each_database! {
-    async fn a_row_stays_until_redis_has_confirmed_it(stage) {
+    async fn a_change_is_owed_until_redis_has_confirmed_it(stage) {
         products().install(&stage.pool).await.unwrap();
-        let (cache, follower) = stage.instance(&products()).await;
+        let proxy = test_servers::Proxy::to(&stage.redis);
+        let cache = connect(&proxy.url()).await;
+        let follower = products().follow(&cache, stage.pool.clone()).await.unwrap();
+        follower.catch_up().await.unwrap();
         warm(&[&cache]).await;
-        stage.redis.kill();
+        let mut dead = test_servers::Redis::start();
+        dead.kill();
+        proxy.redirect(&dead);
+        proxy.cut(test_servers::Traffic::Replies);
         stage.db.sql("INSERT INTO product VALUES (4, 'new', 8, 0)");
         eventually("it has tried", async || follower.status().await.unwrap().problem.is_some()).await;
         sleep(Duration::from_millis(600)).await;
         let status = follower.status().await.unwrap();
         assert!(status.backlog == 1 && (500..60_000).contains(&status.lag.as_millis()), "{status:?}");
-        // On another Redis, so that only the row can tell the successor.
+        assert_eq!(cache.scope(product(4, 1)).await, 1, "its own memory does not wait for Redis");
         drop(follower);
-        stage.redis = test_servers::Redis::start();
-        let successor = connect(&stage.redis.url()).await;
-        successor.scope(product(4, 0)).await;
-        let follower = products().follow(&successor, stage.pool.clone()).await.unwrap();
+        let (successor, follower) = stage.instance(&products()).await;
         follower.catch_up().await.unwrap();
-        assert_eq!((successor.scope(product(4, 1)).await, follower.status().await.unwrap().backlog), (1, 0));
+        assert_eq!(reloaded(&successor, 2).await, "4 new 8 all");
+        assert_eq!(follower.status().await.unwrap().backlog, 0);
     }
 
     async fn the_soak(stage) {

@@ -1,7 +1,5 @@
 //! Installing, changing and removing a mapping.
 
-use std::time::Duration;
-
 use cached_runtime::Cache;
 use cached_sqlx::Outbox;
 use futures_util::future::try_join_all;
@@ -31,23 +29,6 @@ async fn mysql_is_refused_where_a_truncation_would_go_unseen() {
     products().never_truncated().install(&pool).await.unwrap();
 }
 
-/// MySQL commits each statement of an installation by itself.
-#[tokio::test(flavor = "multi_thread")]
-async fn on_mysql_an_installation_that_is_cut_off_loses_no_write() {
-    let stage = Stage::<sqlx::MySql>::new(Engine::MySql).await;
-    let (outbox, cache) = (products().never_truncated(), connect(&stage.redis.url()).await);
-    outbox.install(&stage.pool).await.unwrap();
-    outbox.follow(&cache, stage.pool.clone()).await.unwrap().catch_up().await.unwrap();
-    warm(&[&cache]).await;
-    stage.db.sql("CREATE TABLE fresh AS SELECT * FROM product; DROP TABLE product; ALTER TABLE fresh RENAME TO product");
-    let script = outbox.sql(&stage.pool).await.unwrap();
-    let (all_but_the_last, _) = script.trim_end().rsplit_once('\n').unwrap();
-    stage.db.sql(all_but_the_last);
-    outbox.install(&stage.pool).await.unwrap();
-    outbox.follow(&cache, stage.pool.clone()).await.unwrap().catch_up().await.unwrap();
-    assert_eq!(reloaded(&cache, 1).await, EVERYTHING);
-}
-
 on_each_database! {
     async fn a_table_that_is_swapped_is_noticed_and_followed_again(stage) {
         products().install(&stage.pool).await.unwrap();
@@ -67,25 +48,31 @@ on_each_database! {
         assert!(refusal().await.contains("triggers are missing"));
         try_join_all((0..8).map(|_| outbox.install(&stage.pool))).await.unwrap();
         stage.db.sql("UPDATE product SET price = 1 WHERE id = 1");
-        assert!((1..=2).contains(&stage.waiting()));
-        assert!(products().table("product", ["more:<id>"]).follow(&cache, stage.pool.clone()).await.is_err());
+        assert_eq!(stage.logged(), 1);
+        assert!(products().table("product", ["more:<price>"]).follow(&cache, stage.pool.clone()).await.is_err());
 
         outbox.uninstall(&stage.pool).await.unwrap();
         warm(&[&cache]).await;
         stage.db.sql("UPDATE product SET price = 2 WHERE id = 1");
-        assert_eq!((stage.waiting(), refusal().await.contains("triggers are missing")), (0, true));
-        stage.db.sql(&outbox.sql(&stage.pool).await.unwrap());
-        outbox.follow(&cache, stage.pool.clone()).await.unwrap().catch_up().await.unwrap();
-        assert!(reloaded(&cache, 1).await.starts_with("1 one"), "a write in the gap is not lost");
+        assert_eq!((stage.logged(), refusal().await.contains("triggers are missing")), (1, true));
+        stage.db.script(&outbox.sql(&stage.pool).await.unwrap());
+        let follower = outbox.follow(&cache, stage.pool.clone()).await.unwrap();
+        assert_eq!(reloaded(&cache, 1).await, EVERYTHING, "a write in the gap is not lost");
 
-        let stranger = Cache::builder().redis(stage.redis.url()).namespace("other").build().await.unwrap();
-        assert!(outbox.follow(&stranger, stage.pool.clone()).await.unwrap_err().to_string().contains("`Outbox::named`"));
+        // As a migration tool runs it, and over what is there.
+        let script = sqlx::AssertSqlSafe(outbox.sql(&stage.pool).await.unwrap());
+        sqlx::raw_sql(script).execute(&stage.pool).await.unwrap();
+        follower.catch_up().await.unwrap();
+        warm(&[&cache]).await;
+        outbox.install(&stage.pool).await.unwrap();
+        stage.db.sql("UPDATE product SET price = price");
+        follower.catch_up().await.unwrap();
+        assert_eq!(reloaded(&cache, 2).await, "", "`install` finds nothing to change");
     }
 
     async fn a_mistake_is_named_and_changes_nothing(stage) {
         stage.db.sql(
-            "CREATE TABLE part (weight REAL, product_id INTEGER, FOREIGN KEY (product_id) REFERENCES product (id) ON DELETE CASCADE);
-             CREATE TABLE scale (weight REAL); CREATE VIEW cheap AS SELECT * FROM product",
+            "CREATE TABLE scale (weight REAL); CREATE VIEW cheap AS SELECT * FROM product",
         );
         let mut mistakes = vec![
             ("prodcut", "p:<id>", "no table \"prodcut\"; the nearest is \"product\""),
@@ -94,12 +81,15 @@ on_each_database! {
             ("scale", "p:<weight>", "cannot go into a key"),
             ("cheap", "p:<id>", "it is a view"),
         ];
-        mistakes.extend((stage.db.engine == Engine::MySql).then_some(("part", "p:<product_id>", "cascades, which fires no trigger")));
+        if stage.db.engine == Engine::Postgres {
+            stage.db.sql("ALTER TABLE scale ADD marks integer[]");
+            mistakes.push(("scale", "p:<marks>", "of type \"integer[]\", which cannot go into a key"));
+        }
         for (table, template, cause) in mistakes {
             let error = products().table(table, [template]).install(&stage.pool).await.unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
-        assert!(sqlx::query("SELECT * FROM cached_outbox").fetch_all(&stage.pool).await.is_err());
+        assert!(sqlx::query("SELECT * FROM cached_changes").fetch_all(&stage.pool).await.is_err());
 
         let outbox = products().table("product", ["prodcut:<id>"]);
         outbox.install(&stage.pool).await.unwrap();
@@ -107,29 +97,44 @@ on_each_database! {
         assert!(reports.len() == 1 && reports[0].contains("did you mean \"product:<id>\""), "{reports:?}");
     }
 
-    async fn two_mappings_lose_nothing_and_the_old_one_is_retired(stage) {
-        let [old, new] = ["slug:<slug>", "product:<id>"].map(|template| {
-            Outbox::new().table("product", [template]).retire_after(Duration::from_secs(3))
-        });
+    async fn two_mappings_share_the_triggers_and_lose_nothing(stage) {
+        let [old, new] = ["slug:<slug>", "product:<id>"].map(|template| Outbox::new().table("product", [template]));
         old.install(&stage.pool).await.unwrap();
         let (cache, old_follower) = stage.instance(&old).await;
         new.install(&stage.pool).await.unwrap();
-        let (_other, follower) = stage.instance(&new).await;
-        warm(&[&cache]).await;
+        let (other, follower) = stage.instance(&new).await;
+        old_follower.catch_up().await.unwrap();
+        warm(&[&cache, &other]).await;
+        old.install(&stage.pool).await.unwrap();
         stage.db.sql("UPDATE product SET price = 1 WHERE id = 1");
         follower.catch_up().await.unwrap();
         old_follower.catch_up().await.unwrap();
-        assert_eq!(reloaded(&cache, 1).await, "1 one");
-
-        drop(old_follower);
-        stage.db.sql("UPDATE product SET price = 1 WHERE id = 2");
-        eventually("its rows are discarded", async || stage.waiting() == 0).await;
-        new.install(&stage.pool).await.unwrap();
-        assert!(old.follow(&cache, stage.pool.clone()).await.is_err());
-
-        // A rollback of the deploy.
-        old.install(&stage.pool).await.unwrap();
-        old.follow(&cache, stage.pool.clone()).await.unwrap().catch_up().await.unwrap();
-        assert!(reloaded(&cache, 2).await.contains("two"));
+        eventually("its notice is here", async || cache.scope(product(1, 1)).await == 1).await;
+        assert_eq!((reloaded(&cache, 1).await, stage.logged()), ("1 one".into(), 1));
     }
+}
+
+#[tokio::test]
+async fn a_sqlite_database_in_memory_can_be_followed() {
+    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(":memory:");
+    let pool = sqlx::pool::PoolOptions::<sqlx::Sqlite>::new()
+        .max_connections(1)
+        .connect_with(options)
+        .await
+        .unwrap();
+    sqlx::raw_sql("CREATE TABLE product (id INTEGER PRIMARY KEY) WITHOUT ROWID")
+        .execute(&pool)
+        .await
+        .unwrap();
+    let outbox = Outbox::new().table("product", ["product:<id>"]);
+    outbox.install(&pool).await.unwrap();
+    let cache = Cache::builder().build().await.unwrap();
+    let follower = outbox.follow(&cache, pool.clone()).await.unwrap();
+    warm(&[&cache]).await;
+    sqlx::raw_sql("INSERT INTO product VALUES (2); UPDATE product SET id = 3")
+        .execute(&pool)
+        .await
+        .unwrap();
+    follower.catch_up().await.unwrap();
+    assert_eq!(reloaded(&cache, 1).await, "2 3");
 }

@@ -1,15 +1,16 @@
 //! Each test runs on a real PostgreSQL, MariaDB or MySQL, and SQLite, beside a real Redis.
 
 macro_rules! on_each_database {
-    ($(async fn $name:ident($stage:ident) $body:block)*) => {$(
+    ($($(#[$attribute:meta])? async fn $name:ident($stage:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
-            on_each_database!(@one postgres Postgres $stage $body);
-            on_each_database!(@one mysql MySql $stage $body);
-            on_each_database!(@one sqlite Sqlite $stage $body);
+            on_each_database!(@one postgres Postgres $stage $body $($attribute)?);
+            on_each_database!(@one mysql MySql $stage $body $($attribute)?);
+            on_each_database!(@one sqlite Sqlite $stage $body $($attribute)?);
         }
     )*};
-    (@one $test:ident $engine:ident $stage:ident $body:block) => {
+    (@one $test:ident $engine:ident $stage:ident $body:block $($attribute:meta)?) => {
+        $(#[$attribute])?
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         async fn $test() {
             #[allow(unused_mut, reason = "only some tests restart a server")]
@@ -19,7 +20,13 @@ macro_rules! on_each_database {
     };
 }
 
+mod costs;
 mod faults;
+mod harmless;
+mod hidden;
+mod history;
 mod installing;
+mod spellings;
 mod stage;
+mod upgrade;
 mod writes;

@@ -28,8 +28,8 @@ impl<DB: Database> Stage<DB> {
         (cache.clone(), outbox.follow(&cache, self.pool.clone()).await.unwrap())
     }
 
-    pub fn waiting(&self) -> u64 {
-        self.db.sql("SELECT count(*) FROM cached_outbox").parse().unwrap()
+    pub fn logged(&self) -> u64 {
+        self.db.sql("SELECT count(*) FROM cached_changes WHERE source <> 0").parse().unwrap()
     }
 }
 

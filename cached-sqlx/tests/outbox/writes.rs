@@ -98,7 +98,7 @@ replace,
                 assert_eq!(reloaded(cache, now).await, expected, "{write}");
             }
         }
-        assert_eq!(stage.waiting(), 0);
+        assert_eq!(instances[1].1.status().await.unwrap().backlog, 0);
     }
 
     async fn keys_are_rendered_as_readers_render_them(stage) {
@@ -119,6 +119,7 @@ replace,
         );
         outbox.install(&stage.pool).await.unwrap();
         let (cache, follower) = stage.instance(&outbox).await;
+        cache.shutdown().await.unwrap();
         let long = text.repeat(3);
         let rows = [(i64::MIN, Some(&*text), true), (i64::MAX, Some(&*long), false), (0, None, true), (1, Some("[1]"), false)];
         let read = async |now| {
@@ -155,25 +156,19 @@ replace,
         assert_eq!(cache.scope(product(1, 2)).await, 2);
     }
 
-    async fn catching_up_waits_for_the_notices_of_rows_that_another_has_taken(stage) {
+    async fn catching_up_needs_no_notice_of_what_another_has_delivered(stage) {
         products().install(&stage.pool).await.unwrap();
-        let (_cache, holder) = stage.instance(&products()).await;
-        stage.db.sql("UPDATE product SET price = 1 WHERE id = 3");
-        holder.catch_up().await.unwrap();
+        let (first, holder) = stage.instance(&products().again_after(std::time::Duration::ZERO)).await;
         let proxy = Proxy::to(&stage.redis);
         let cache = connect(&proxy.url()).await;
-        let follower = products().follow(&cache, stage.pool.clone()).await.unwrap();
-        warm(&[&cache]).await;
+        let follower = products().poll_every(std::time::Duration::from_secs(5)).follow(&cache, stage.pool.clone()).await.unwrap();
+        warm(&[&first, &cache]).await;
         proxy.hold(Traffic::Notices);
         stage.db.sql("UPDATE product SET price = 1 WHERE id = 1");
-        let releasing = async {
-            tokio::time::sleep(std::time::Duration::from_millis(700)).await;
-            proxy.release(Traffic::Notices);
-        };
-        let reading = async {
-            follower.catch_up().await.unwrap();
-            cache.scope(product(1, 1)).await
-        };
-        assert_eq!(tokio::join!(reading, releasing).0, 1);
+        holder.catch_up().await.unwrap();
+        assert_eq!(first.scope(product(1, 1)).await, 1);
+        first.inspect("waits for the fill").await;
+        follower.catch_up().await.unwrap();
+        assert_eq!(cache.scope(product(1, 2)).await, 1, "it drops its own copy, and leaves the new one in Redis");
     }
 }

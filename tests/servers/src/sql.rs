@@ -11,6 +11,7 @@ use crate::{Port, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Engine {
+    /// The system's, unless `POSTGRES_BIN` names a folder with its programs.
     Postgres,
     /// MariaDB, unless `MYSQL_BIN` names a folder with `mysqld` and `mysql`.
     MySql,
@@ -85,6 +86,43 @@ impl SqlServer {
         run(&mut self.client("root", sql))
     }
 
+    /// Like [`sql`](Self::sql), for the text of a migration.
+    pub fn script(&self, sql: &str) {
+        let mut client = self.client("app", sql);
+        if self.engine == Engine::MySql {
+            client.arg("--delimiter=#end");
+        }
+        run(&mut client);
+    }
+
+    /// With the database's own tool.
+    pub fn back_up(&self) {
+        let file = self.path("backup");
+        let port = self.port.to_string();
+        match self.engine {
+            Engine::Postgres => {
+                run(self.program("pg_dump").args(["-Fc", "-f", &file, &self.url()]))
+            }
+            Engine::MySql => {
+                run(Command::new(mysql_program("mysqldump").unwrap_or("mariadb-dump".into())).args(
+                    ["--no-defaults", "-h127.0.0.1", "-P", &port, "-uapp", "-r", &file, "app"],
+                ))
+            }
+            Engine::Sqlite => self.sql(&format!(".backup {file}")),
+        };
+    }
+
+    pub fn restore(&self) {
+        let file = self.path("backup");
+        match self.engine {
+            Engine::Postgres => {
+                run(self.program("pg_restore").args(["--clean", "-d", &self.url(), &file]))
+            }
+            Engine::MySql => self.sql(&std::fs::read_to_string(file).expect("there is a backup")),
+            Engine::Sqlite => self.sql(&format!(".restore {file}")),
+        };
+    }
+
     /// Stops it as a crash would, and starts it again.
     pub fn restart(&mut self) {
         self.kill();
@@ -125,7 +163,7 @@ impl SqlServer {
         });
     }
 
-    fn kill(&mut self) {
+    pub fn kill(&mut self) {
         if let Some(mut process) = self.process.take() {
             // PostgreSQL has to take its children with it.
             let signal = if self.engine == Engine::Postgres { "QUIT" } else { "KILL" };
@@ -145,6 +183,8 @@ impl SqlServer {
         let folders =
             versions.map(|version| version.path().join("bin")).chain(["/usr/sbin".into()]);
         let found = folders.map(|folder| folder.join(name)).filter(|path| path.exists()).max();
+        let chosen = std::env::var("POSTGRES_BIN").map(|folder| PathBuf::from(folder).join(name));
+        let found = chosen.ok().filter(|path| path.exists()).or(found);
         let mut command = Command::new(found.unwrap_or(PathBuf::from(name)));
         if [0, NOBODY].contains(&self.directory.path().metadata().expect("it exists").uid()) {
             chown(&self.directory, Some(NOBODY), Some(NOBODY)).expect("root may");

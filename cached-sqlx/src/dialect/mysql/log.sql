@@ -1,0 +1,7 @@
+CREATE TABLE IF NOT EXISTS cached_changes (
+  id BIGINT AUTO_INCREMENT PRIMARY KEY,
+  made BIGINT NOT NULL DEFAULT ({now}),
+  source BIGINT NOT NULL,
+  changed MEDIUMTEXT,
+  images LONGTEXT
+) ENGINE = InnoDB CHARSET = utf8mb4

@@ -1,0 +1,16 @@
+-- A virtual column is `NULL` in a trigger. Renaming an enum's label changes rows, so labels are part of its type.
+SELECT format('%I.%I', nspname, relname), attname,
+  CASE
+    WHEN attgenerated = 'v' THEN 'virtual'
+    WHEN base.typtype = 'e' THEN concat('enum(', (SELECT string_agg(enumlabel, ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = base.oid), ')')
+    WHEN base.typcategory = 'A' THEN format_type(base.oid, NULL)
+    ELSE base.typname::text
+  END,
+  CASE WHEN attgenerated <> '' THEN 1 END
+FROM pg_attribute
+JOIN pg_class c ON c.oid = attrelid
+JOIN pg_namespace n ON n.oid = relnamespace
+JOIN pg_type t ON t.oid = atttypid
+JOIN pg_type base ON base.oid = CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.oid END
+WHERE nspname = ANY ({schemas}) AND relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition AND attnum > 0
+ORDER BY attrelid, attnum

@@ -1,0 +1,3 @@
+  INSERT INTO cached_changes (source, changed, images)
+  SELECT {source}, (SELECT {changed}), (SELECT {images})
+  FROM {stand_ins};
