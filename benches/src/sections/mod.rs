@@ -9,6 +9,7 @@ mod l1;
 pub mod memory;
 mod mixed;
 mod network;
+mod outbox;
 mod stampede;
 mod steady_writes;
 mod throughput;
@@ -61,6 +62,8 @@ pub enum Section {
     Wide,
     /// Values from 8 bytes to 1 MB
     Sizes,
+    /// Triggers and followers on PostgreSQL, MariaDB and SQLite
+    Outbox,
     /// Building a crate with 200 annotated functions
     BuildTime,
 }
@@ -88,6 +91,7 @@ impl Section {
             Self::Memory => memory::run(bench),
             Self::Wide => wide::features(bench),
             Self::Sizes => wide::sizes(bench),
+            Self::Outbox => outbox::run(bench),
             Self::BuildTime => build_time::run(bench),
         }
     }
