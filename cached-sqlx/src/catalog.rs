@@ -72,6 +72,7 @@ fn column(dialect: Dialect, row: &Fields) -> Column {
         type_name: row.text(2).into(),
         kind: dialect.kind(row.text(2)),
         is_generated: row.has(3),
+        version: row.text(4).into(),
     }
 }
 

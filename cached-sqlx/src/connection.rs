@@ -184,9 +184,15 @@ impl<DB: Database> Pool for sqlx::Pool<DB> {
 
     fn is_up(&self) -> BoxFuture<'_, bool> {
         Box::pin(async {
-            match self.try_acquire() {
-                Some(mut idle) => idle.ping().await.is_ok(),
-                None => self.connect_options().connect().await.is_ok(),
+            if let Some(mut idle) = self.try_acquire()
+                && idle.ping().await.is_ok()
+            {
+                return true;
+            }
+            match self.connect_options().connect().await {
+                // A server that refuses this user may take others' writes, unless it is starting or stopping.
+                Err(sqlx::Error::Database(refusal)) => refusal.code().as_deref() != Some("57P03"),
+                outcome => outcome.is_ok(),
             }
         })
     }

@@ -86,8 +86,9 @@ impl Followed {
         };
         let versions =
             Vec::from_iter(wanted.iter().map(|own| installed(own).map(|found| &found.version)));
-        let columns =
-            Vec::from_iter(self.table.columns.iter().map(|own| [&own.name, &own.type_name]));
+        let columns = Vec::from_iter(
+            self.table.columns.iter().map(|own| [&own.name, &own.type_name, &own.version]),
+        );
         self.fingerprint =
             number_of(&serde_json::json!([self.table.identity, versions, columns]).to_string());
         self.triggers = if wanted.iter().all(is_exact) {

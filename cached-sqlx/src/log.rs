@@ -16,7 +16,7 @@ pub(crate) const PAGE: usize = 5_000;
 
 /// With more gaps than this, a cursor waits for some to close. Two bulk writes on MySQL can take
 /// their ids in turn.
-const MAX_GAPS: usize = 2_000;
+const MAX_GAPS: usize = 10_000;
 
 /// The cursor that has every committed row behind it.
 pub(crate) async fn present(db: &mut Connection, schema: &str) -> Result<Cursor, Error> {

@@ -53,6 +53,8 @@ pub(crate) struct Column {
     /// `None` if it cannot go into a key.
     pub kind: Option<Kind>,
     pub is_generated: bool,
+    /// On PostgreSQL, it changes when the column is altered or replaced.
+    pub version: String,
 }
 
 #[derive(Clone)]

@@ -77,8 +77,8 @@ pub(crate) mod only {
     //! The SQL that only some databases have.
 
     pub(crate) use super::mysql::{
-        CASCADES, DEFINER_PROBE, INNODB_IDS, LOCK as MYSQL_LOCK, NO_WAIT, PRUNE_CALL, SESSION,
-        is_waiting, occupied_gaps,
+        CASCADES, DEFINER_PROBE, INNODB_IDS, LOCK as MYSQL_LOCK, LONG_TRANSACTION, NO_WAIT,
+        PRUNE_CALL, SESSION, SHORT_WAIT, is_waiting, occupied_gaps,
     };
     pub(crate) use super::postgres::{
         LOCK as POSTGRES_LOCK, brief_transaction, close_functions, prune_call,

@@ -15,13 +15,24 @@ use crate::schema::Schema;
 /// For how long it tries to get at a table that is in use.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// On MySQL, a transaction that goes from reading a table to writing it fails if a statement is
+/// queueing for that table. So one queues only for a table that is never idle, and only if no long
+/// transaction would make it fail anyway.
+const QUEUE_AFTER: Duration = Duration::from_secs(3);
+const QUEUE_FOR: Duration = Duration::from_millis(300);
+
 /// Statements that need one table to themselves.
 pub(crate) struct Step {
-    pub subject: String,
+    /// The table, as SQL names it, if that is known.
+    pub table: Option<String>,
     pub statements: Vec<String>,
 }
 
 impl Step {
+    pub fn new(statements: Vec<String>) -> Self {
+        Self { table: None, statements }
+    }
+
     /// One for each trigger whose name starts with `stem`. On PostgreSQL they go with their functions.
     pub fn dropping(dialect: Dialect, schema: &Schema, stem: &str) -> Vec<Self> {
         let is_function = |place: &str| schema.table(place).is_none();
@@ -29,11 +40,9 @@ impl Step {
             name.starts_with(stem) && (dialect != Dialect::Postgres || is_function(place))
         }));
         own.sort();
-        let step = |(place, name): &(String, String)| Self {
-            subject: format!("the table of {name}"),
-            statements: vec![dialect.drop_trigger(place, name)],
-        };
-        own.into_iter().map(step).collect()
+        own.into_iter()
+            .map(|(place, name)| Self::new(vec![dialect.drop_trigger(place, name)]))
+            .collect()
     }
 }
 
@@ -70,37 +79,44 @@ impl Installer {
 
     pub async fn run(&mut self, step: &Step) -> Result<(), Error> {
         let statements = match self.db.dialect {
-            Dialect::Postgres => &vec![only::brief_transaction(&step.statements)],
+            Dialect::Postgres => {
+                &vec![only::brief_transaction(step.table.as_deref(), &step.statements)]
+            }
             _ => &step.statements,
         };
-        let deadline = Instant::now() + PATIENCE;
+        let started = Instant::now();
         for statement in statements {
-            while let Err(error) = self.attempt(statement).await {
+            while let Err(error) = self.attempt(statement, started.elapsed()).await {
                 if !has_given_way(&error) {
                     return Err(error);
                 }
-                if Instant::now() > deadline {
-                    let subject = &step.subject;
+                if started.elapsed() > PATIENCE {
+                    let table = step.table.as_deref().unwrap_or("a table");
                     return Err(timed_out(format!(
-                        "other sessions have held {subject} for a minute; try again when they have ended"
+                        "for a minute, {table} has had no moment with no open transaction; try again later"
                     )));
                 }
-                // An attempt on PostgreSQL holds writers up for a moment, so it leaves them more room.
-                let pause = if self.db.dialect == Dialect::Postgres { 300..700 } else { 10..50 };
+                // An attempt that waits holds writers up for a moment, so it leaves them more room.
+                let has_waited =
+                    self.db.dialect == Dialect::Postgres || started.elapsed() > QUEUE_AFTER;
+                let pause = if has_waited { 300..700 } else { 10..50 };
                 sleep(Duration::from_millis(fastrand::u64(pause))).await;
             }
         }
         Ok(())
     }
 
-    /// On MySQL, the guard stops a statement as soon as it is seen to wait.
-    async fn attempt(&mut self, statement: &str) -> Result<(), Error> {
+    /// On MySQL, the guard stops a statement that it sees waiting.
+    async fn attempt(&mut self, statement: &str, tried_for: Duration) -> Result<(), Error> {
         let Self { db, guard } = self;
         let Some(guard) = guard.as_mut().filter(|guard| guard.dialect == Dialect::MySql) else {
             return db.run(statement).await;
         };
-        db.run(only::NO_WAIT).await?;
+        let queues = tried_for > QUEUE_AFTER
+            && !guard.first(only::LONG_TRANSACTION).await.is_ok_and(|row| row.has(0));
+        db.run(if queues { only::SHORT_WAIT } else { only::NO_WAIT }).await?;
         let id = db.first(only::SESSION).await?.number(0).to_string();
+        let stop_at = Instant::now() + if queues { QUEUE_FOR } else { Duration::ZERO };
         let has_ended = AtomicBool::new(false);
         let running = async {
             let outcome = db.run(statement).await;
@@ -109,7 +125,7 @@ impl Installer {
         };
         let watching = async {
             while !has_ended.load(Relaxed) {
-                if guard.first(&only::is_waiting(&id)).await?.has(0) {
+                if Instant::now() >= stop_at && guard.first(&only::is_waiting(&id)).await?.has(0) {
                     guard.run(&format!("KILL QUERY {id}")).await?;
                 }
                 sleep(Duration::from_millis(2)).await;

@@ -93,13 +93,13 @@ async fn missing(db: &mut Connection, mapping: &Mapping) -> Result<Vec<Step>, Er
 }
 
 fn creating(object: &Object) -> Step {
-    Step { subject: object.name.clone(), statements: object.create.clone() }
+    Step::new(object.create.clone())
 }
 
 /// A cursor of ids needs a row to rest on.
 fn first_row(dialect: Dialect) -> Option<Step> {
     let statements = vec![format!("INSERT INTO {LOG} (source) VALUES (0)")];
-    (dialect != Dialect::Postgres).then(|| Step { subject: LOG.into(), statements })
+    (dialect != Dialect::Postgres).then(|| Step::new(statements))
 }
 
 fn replacing_triggers(plan: &Plan, table: &Followed) -> Vec<Step> {
@@ -111,7 +111,7 @@ fn replacing_triggers(plan: &Plan, table: &Followed) -> Vec<Step> {
     }
     for triggers in table.wanted.chunk_by(|a, b| a.place == b.place) {
         let statements = triggers.iter().flat_map(|trigger| trigger.create.clone()).collect();
-        steps.push(Step { subject: format!("the table {}", triggers[0].place), statements });
+        steps.push(Step { table: Some(triggers[0].place.clone()), statements });
     }
     steps
 }

@@ -54,7 +54,7 @@ pub(super) async fn retirement(
         if drops.is_empty() {
             continue;
         }
-        let own = |statement| Step { subject: MAPPINGS.into(), statements: vec![statement] };
+        let own = |statement| Step::new(vec![statement]);
         steps.push(own(format!(
             "UPDATE {MAPPINGS} SET state = {INCOMPLETE}, namespace = NULL WHERE id = {id}"
         )));
@@ -72,9 +72,6 @@ pub(super) fn closing(schema: &Schema) -> Vec<Step> {
     let open = schema.installed.iter().filter(|((place, name), found)| {
         is_old_trigger(name) && schema.table(place).is_none() && !found.definition.is_empty()
     });
-    let step = |(place, name): &(String, String)| Step {
-        subject: name.clone(),
-        statements: only::close_functions(place, name),
-    };
+    let step = |(place, name): &(String, String)| Step::new(only::close_functions(place, name));
     open.map(|(key, _)| step(key)).collect()
 }

@@ -57,7 +57,10 @@ on_each_database! {
             stage.db.sql(&thousand(1_000 * round));
             age(&stage);
         }
-        assert!(stage.logged() < 6_000, "{} rows of 12,000 are left", stage.logged());
+        if stage.db.engine == Engine::MySql {
+            stage.db.sql_as_root("SET GLOBAL event_scheduler = ON; ALTER EVENT app.cached_changes_prune ON SCHEDULE EVERY 1 SECOND");
+        }
+        eventually("half of the rows are gone", async || stage.logged() < 6_000).await;
         let (cache, _follower) = stage.instance(&products()).await;
         assert_eq!(reloaded(&cache, 1).await, EVERYTHING);
     }
@@ -149,7 +152,9 @@ async fn on_mysql_a_late_commit_that_is_pruned_unread_is_noticed() {
     warm(&[&cache]).await;
     drop((cache, follower));
     slow.commit().await.unwrap();
-    stage.db.sql("UPDATE cached_changes SET made = 0 WHERE id < 100; CALL cached_changes_prune(1000, 0, @more)");
+    stage.db.sql(
+        "UPDATE cached_changes SET made = 0 WHERE id < 100; CALL cached_changes_prune(1, @more)",
+    );
     let (cache, _follower) = stage.instance(&products()).await;
     assert_eq!(reloaded(&cache, 1).await, EVERYTHING);
 }

@@ -209,3 +209,42 @@ follows_with_least_rights!(
      GRANT EXECUTE ON PROCEDURE app.cached_changes_prune TO follower",
     "DO 0"
 );
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_mysql_a_long_bulk_write_holds_up_no_other_table() {
+    let stage = Stage::<MySql>::new(Engine::MySql).await;
+    let rows = "WITH RECURSIVE d (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM d WHERE id < 600) SELECT id, 0 AS n FROM d";
+    stage.db.sql(&format!("CREATE TABLE a AS {rows}; CREATE TABLE b AS {rows}"));
+    Outbox::new().table("a", ["a:<id>"]).table("b", ["b:<id>"]).install(&stage.pool).await.unwrap();
+    let mut open = stage.pool.begin().await.unwrap();
+    sqlx::raw_sql("UPDATE a SET n = 1").execute(&mut *open).await.unwrap();
+    stage.db.sql("SET innodb_lock_wait_timeout = 1; UPDATE b SET n = 1");
+    assert_eq!(stage.logged(), 600);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_mysql_a_table_that_is_never_idle_gets_its_triggers() {
+    let stage = Stage::<MySql>::new(Engine::MySql).await;
+    let write = async |id: u64| {
+        sleep(Duration::from_millis(20 * id)).await;
+        let sql = format!(
+            "BEGIN; UPDATE product SET price = price + 1 WHERE id = {id}; DO SLEEP(0.06); COMMIT"
+        );
+        loop {
+            sqlx::raw_sql(sqlx::AssertSqlSafe(&*sql)).execute(&stage.pool).await.unwrap();
+        }
+    };
+    let installing = async {
+        sleep(Duration::from_millis(300)).await;
+        products().install(&stage.pool).await.unwrap();
+    };
+    tokio::select! {
+        () = installing => {}
+        _ = futures_util::future::join_all([1, 2, 3].map(write)) => {}
+    }
+    eventually("writes are logged", async || {
+        stage.db.sql("UPDATE product SET price = 0 WHERE id = 1");
+        stage.logged() > 0
+    })
+    .await;
+}

@@ -131,6 +131,7 @@ async fn on_postgres_what_fires_no_trigger_is_seen() {
         ("ALTER TABLE product ATTACH PARTITION second FOR VALUES IN (2)", EVERYTHING),
         ("ALTER TABLE product ALTER price TYPE int USING price + 1", EVERYTHING),
         ("ALTER TYPE state RENAME VALUE 'open' TO 'new'", EVERYTHING),
+        ("ALTER TABLE product DROP state, ADD state state DEFAULT 'new'", EVERYTHING),
         ("TRUNCATE second", EVERYTHING),
         ("CREATE TABLE unrelated (id int)", ""),
     ];
@@ -192,4 +193,17 @@ async fn on_mysql_cascades_are_seen() {
         follower.catch_up().await.unwrap();
         assert_eq!(reloaded(&cache, now).await, expected, "{step}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_follower_that_cannot_log_in_stops_the_cache() {
+    let stage = Stage::<Postgres>::new(Engine::Postgres).await;
+    products().install(&stage.pool).await.unwrap();
+    let (cache, _follower) = stage.instance(&products()).await;
+    warm(&[&cache]).await;
+    stage.db.sql_as_root("ALTER USER app NOLOGIN");
+    stage.db.sql_as_root(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'",
+    );
+    eventually("it stops serving", async || cache.scope(product(1, 1)).await == 1).await;
 }

@@ -103,11 +103,20 @@ impl SqlServer {
             Engine::Postgres => {
                 run(self.program("pg_dump").args(["-Fc", "-f", &file, &self.url()]))
             }
-            Engine::MySql => {
-                run(Command::new(mysql_program("mysqldump").unwrap_or("mariadb-dump".into())).args(
-                    ["--no-defaults", "-h127.0.0.1", "-P", &port, "-uapp", "-r", &file, "app"],
-                ))
-            }
+            Engine::MySql => run(Command::new(
+                mysql_program("mysqldump").unwrap_or("mariadb-dump".into()),
+            )
+            .args([
+                "--no-defaults",
+                "-h127.0.0.1",
+                "-P",
+                &port,
+                "-uapp",
+                "--hex-blob",
+                "-r",
+                &file,
+                "app",
+            ])),
             Engine::Sqlite => self.sql(&format!(".backup {file}")),
         };
     }

@@ -16,11 +16,13 @@ pub(crate) const LOCK: &str = "DO GET_LOCK('cached_outbox', 31536000)";
 pub(crate) const SESSION: &str = "SELECT CONNECTION_ID()";
 /// A statement that waits for a table holds up everyone behind it. MySQL's least wait is a second.
 pub(crate) const NO_WAIT: &str = "SET lock_wait_timeout = /*M! 0 * */ 1";
+pub(crate) const SHORT_WAIT: &str = "SET lock_wait_timeout = 1";
 /// Fails if the account that has installed the outbox is gone.
-pub(crate) const DEFINER_PROBE: &str = "CALL cached_changes_prune(0, 0, @more)";
+pub(crate) const DEFINER_PROBE: &str = "CALL cached_changes_prune(0, @more)";
 /// Gives 1 if there is more to prune.
-pub(crate) const PRUNE_CALL: &str = "SELECT MAX(id) INTO @newest FROM cached_changes; START TRANSACTION; \
-    CALL cached_changes_prune(@newest, 0, @more); COMMIT; SELECT @more";
+pub(crate) const PRUNE_CALL: &str = "CALL cached_changes_prune(20, @more); SELECT @more";
+/// Gives a row if a transaction has been open for over a second. It needs `PROCESS`.
+pub(crate) const LONG_TRANSACTION: &str = "SELECT 1 FROM information_schema.innodb_trx WHERE trx_started < CONVERT_TZ(NOW(), @@time_zone, 'SYSTEM') - INTERVAL 1 SECOND LIMIT 1";
 
 const EPOCH: &str = "CONCAT_WS(' ', @@hostname, @@port, @@server_id, DATABASE())";
 const SNAPSHOT: &str =
@@ -69,11 +71,14 @@ pub(super) fn catalog(_schemas: &[&str], truncation: Truncation) -> CatalogQueri
 
 pub(super) fn log_objects(schema: &str) -> Vec<Object> {
     let log = format!(include_str!("log.sql"), now = now());
-    let prune = format!(include_str!("prune.sql"), now = now());
-    vec![
-        Object::named(schema, LOG, vec![log]),
-        Object::named(schema, PRUNE, vec![format!("DROP PROCEDURE IF EXISTS {PRUNE}"), prune]),
-    ]
+    let prune = vec![
+        format!("DROP PROCEDURE IF EXISTS {PRUNE}"),
+        format!("DROP EVENT IF EXISTS {PRUNE}"),
+        // The procedure is last, since only that is looked for.
+        include_str!("event.sql").into(),
+        format!(include_str!("prune.sql"), now = now()),
+    ];
+    vec![Object::named(schema, LOG, vec![log]), Object::named(schema, PRUNE, prune)]
 }
 
 pub(super) fn image_entry(row: &str, column: &Column) -> String {

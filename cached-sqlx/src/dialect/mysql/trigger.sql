@@ -1,7 +1,7 @@
 BEGIN
   DECLARE cached_changed, cached_images LONGTEXT CHARACTER SET utf8mb4;
-  DECLARE cached_is_needless, cached_has_more BOOLEAN DEFAULT FALSE;
-  DECLARE EXIT HANDLER FOR 1146, 1305 BEGIN END;
+  DECLARE cached_is_needless BOOLEAN DEFAULT FALSE;
+  DECLARE EXIT HANDLER FOR 1146 BEGIN END;
   BEGIN
     DECLARE EXIT HANDLER FOR SQLEXCEPTION BEGIN END;
     SET cached_is_needless = {unless};
@@ -10,8 +10,5 @@ BEGIN
   END;
   IF NOT cached_is_needless THEN
     INSERT INTO cached_changes (source, changed, images) VALUES ({source}, cached_changed, cached_images);
-    IF LAST_INSERT_ID() % 251 = 0 THEN
-      CALL cached_changes_prune(LAST_INSERT_ID(), 300000, cached_has_more);
-    END IF;
   END IF;
 END

@@ -1,13 +1,14 @@
--- A virtual column is `NULL` in a trigger. Renaming an enum's label changes rows, so labels are part of its type.
+-- A virtual column is `NULL` in a trigger. Renaming an enum's label changes rows, so the version has the labels.
 SELECT format('%I.%I', nspname, relname), attname,
   CASE
     WHEN attgenerated = 'v' THEN 'virtual'
-    WHEN base.typtype = 'e' THEN concat('enum(', (SELECT string_agg(enumlabel, ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = base.oid), ')')
+    WHEN base.typtype = 'e' THEN 'enum'
     WHEN base.typcategory = 'A' THEN format_type(base.oid, NULL)
     ELSE base.typname::text
   END,
-  CASE WHEN attgenerated <> '' THEN 1 END
-FROM pg_attribute
+  CASE WHEN attgenerated <> '' THEN 1 END,
+  concat(attnum, ' ', a.xmin, ' ', (SELECT string_agg(enumlabel, ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid IN (base.oid, base.typelem)))
+FROM pg_attribute a
 JOIN pg_class c ON c.oid = attrelid
 JOIN pg_namespace n ON n.oid = relnamespace
 JOIN pg_type t ON t.oid = atttypid

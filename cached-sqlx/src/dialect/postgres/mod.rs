@@ -43,7 +43,7 @@ pub(super) fn now() -> &'static str {
 }
 
 pub(super) fn kind(type_name: &str) -> Option<Kind> {
-    match type_name.split('(').next()? {
+    match type_name {
         "int2" | "int4" | "int8" => Some(Kind::Integer),
         "numeric" => Some(Kind::Decimal),
         "text" | "varchar" | "bpchar" | "citext" | "enum" => Some(Kind::Text),
@@ -200,12 +200,14 @@ pub(super) fn drop_trigger(schema: &str, name: &str) -> String {
     format!("DROP FUNCTION IF EXISTS {}() CASCADE", qualified(schema, name))
 }
 
-/// Runs `statements` so that they hold up other sessions for less than half a second. Only the first
-/// that names a table waits for it, and for each of its partitions.
-pub(crate) fn brief_transaction(statements: &[String]) -> String {
+/// Runs `statements` so that they hold up other sessions for less than half a second. The first lock
+/// on `table` holds up no reader or writer, and waits long enough to have autovacuum cancelled.
+pub(crate) fn brief_transaction(table: Option<&str>, statements: &[String]) -> String {
+    let lock = table.map(|table| format!("LOCK TABLE {table} IN SHARE UPDATE EXCLUSIVE MODE;"));
     format!(
-        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = 150; \
-         SET LOCAL statement_timeout = 400; {}",
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = 5000; {} \
+         SET LOCAL lock_timeout = 150; SET LOCAL statement_timeout = 400; {}",
+        lock.unwrap_or_default(),
         statements.join(";\n")
     )
 }
