@@ -37,7 +37,7 @@ impl Cache {
 
     /// For tests. Warms the cache with `reads`, runs `write`, and compares each read with its
     /// loader. Both run in this cache's [`scope`](Self::scope), and `reads` runs five times.
-    /// Nothing else should use the cache meanwhile.
+    /// It waits for the outbox's followers. Nothing else should use the cache meanwhile.
     ///
     /// # Panics
     /// If a read is outdated, with each such function's name. Also if no read was cached.
@@ -48,6 +48,7 @@ impl Cache {
     ) -> T {
         let verified = || self.stats().families.iter().map(|f| f.verified_hits).sum::<u64>();
         let read = async || {
+            self.instance().invalidator.feeds.catch_up().await;
             self.scope(reads()).await;
             self.instance().finish_fills().await;
         };

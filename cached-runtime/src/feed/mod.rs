@@ -1,6 +1,7 @@
 //! For crates that turn a stream of changes into invalidations, as `cached-sqlx` does. A service
 //! that only caches has no need of it.
 
+mod load;
 mod template;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 pub use crate::invalidation::{Coverage, Unreachable};
+pub use load::Load;
 pub use template::KeyTemplate;
 
 use crate::cache::Cache;
@@ -22,8 +24,6 @@ use crate::l2::{Op, PROBE, Reply};
 pub struct Feed {
     cache: Cache,
     id: u128,
-    name: String,
-    coverage: Arc<dyn Coverage>,
 }
 
 /// An invalidation on its way to L2. The cache goes on with it if this is dropped.
@@ -40,19 +40,18 @@ impl Delivery {
 }
 
 impl Feed {
-    /// `name` tells it from the cache's other feeds, also in the log.
+    /// Feeds with one `name` can stand in for each other. It also appears in the log.
     pub fn new(cache: &Cache, name: String, coverage: impl Coverage) -> Self {
-        let feed =
-            Self { cache: cache.clone(), id: Token::new().0, name, coverage: Arc::new(coverage) };
+        let id = Token::new().0;
         let state = FeedState {
-            id: feed.id,
-            name: feed.name.clone(),
-            coverage: feed.coverage.clone(),
+            id,
+            name,
+            coverage: Arc::new(coverage),
             suspended: Prefixes::default(),
             is_closed: false,
         };
-        feed.invalidator().feeds.change(|all| all.push(state));
-        feed
+        cache.instance().invalidator.feeds.add(state);
+        Self { cache: cache.clone(), id }
     }
 
     fn invalidator(&self) -> &Arc<Invalidator> {
@@ -84,48 +83,31 @@ impl Feed {
         Delivery { receipt: invalidator.submit(targets, owed), invalidator }
     }
 
-    /// From now on, this instance serves nothing that the feed covers, from either level.
+    /// From now on, this instance serves nothing that the feed covers, from either level. Loads that
+    /// have begun are not shared with later calls.
     pub fn suspend(&self) {
-        self.stop_serving(|_| {});
+        self.change(|own| own.suspended = own.prefixes());
     }
 
-    /// Like [`suspend`](Self::suspend), for good, unless another feed of the same name is open.
+    /// Like [`suspend`](Self::suspend), for good, except for what another feed of its name covers.
     pub fn close(&self) {
-        self.stop_serving(|all| {
-            if all
-                .iter()
-                .any(|other| other.id != self.id && other.name == self.name && !other.is_closed)
-            {
-                all.retain(|other| other.id != self.id);
-            }
-            all.iter_mut().filter(|feed| feed.id == self.id).for_each(|feed| feed.is_closed = true);
+        self.change(|own| {
+            own.suspended = own.prefixes();
+            own.is_closed = true;
         });
     }
 
-    fn stop_serving(&self, first: impl FnOnce(&mut Vec<FeedState>)) {
-        let invalidator = &self.cache.instance().invalidator;
-        let prefixes = Prefixes::from_iter(self.coverage.prefixes().into_iter().map(|key| key.0));
-        let mut is_new = false;
-        invalidator.feeds.change(|all| {
-            first(all);
-            if let Some(own) = all.iter_mut().find(|feed| feed.id == self.id) {
-                is_new = own.suspended.is_empty();
-                own.suspended = prefixes.clone();
-            }
-        });
-        if is_new {
-            invalidator.l1.invalidate_prefixes(&prefixes);
-        }
-    }
-
-    /// Ends a suspension, and takes the place of the closed feeds of the same name.
+    /// Ends a suspension, and takes over from the closed feeds of its name.
     pub fn resume(&self) {
-        self.invalidator().feeds.change(|all| {
-            if let Some(own) = all.iter_mut().find(|feed| feed.id == self.id && !feed.is_closed) {
-                own.suspended = Prefixes::default();
-                all.retain(|other| other.name != self.name || !other.is_closed);
-            }
-        });
+        self.change(|own| own.suspended = Prefixes::default());
+    }
+
+    fn change(&self, change: impl FnOnce(&mut FeedState)) {
+        let Invalidator { feeds, l1, .. } = &*self.cache.instance().invalidator;
+        let suspended = feeds.change(self.id, change);
+        if !suspended.is_empty() {
+            l1.invalidate_prefixes(&suspended);
+        }
     }
 
     /// What any instance has last stored under `name`. `None` also if L2 is away.

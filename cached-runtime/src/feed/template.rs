@@ -4,7 +4,9 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 
-use crate::function::{PLACEHOLDER, advice_on_writer, find_computing_reader, overlaps_another};
+use crate::function::{
+    PLACEHOLDER, advice_on_writer, find_computing_reader, overlaps_another, readers_of,
+};
 use crate::key::{Key, KeyBuilder, parts_of};
 
 /// A template such as `product:<id>`, whose placeholders are filled with text.
@@ -57,6 +59,11 @@ impl KeyTemplate {
     /// `None` if a cached function or a `key!` of this program has such keys.
     pub fn advice(&self) -> Option<String> {
         advice_on_writer(&self.pattern(), false)
+    }
+
+    /// The templates of the cached functions that have such keys, or declare that they depend on them.
+    pub fn readers(&self) -> Vec<&'static str> {
+        readers_of(&self.pattern())
     }
 
     /// Whether this program has another template whose keys may also fit this one.

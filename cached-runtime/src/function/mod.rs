@@ -18,7 +18,7 @@ pub use connections::may_commit_later;
 pub use instantiation::Instantiation;
 pub use writers::{Evicts, Recipe, Template};
 pub(crate) use writers::{
-    advice_on_writer, find_computing_reader, find_mismatched_writers, overlaps_another,
+    advice_on_writer, find_computing_reader, find_mismatched_writers, overlaps_another, readers_of,
     warn_of_unmatched_writers,
 };
 

@@ -123,6 +123,12 @@ pub(crate) fn advice_on_writer(pattern: &str, is_prefix: bool) -> Option<String>
     }
 }
 
+pub(crate) fn readers_of(pattern: &str) -> Vec<&'static str> {
+    let is_meant = |name: &Template| distance(pattern, false, name.pattern) == 0;
+    let readers = definitions().into_iter().filter(|reader| reader.names.iter().any(is_meant));
+    readers.map(|reader| reader.template).collect()
+}
+
 pub(crate) fn overlaps_another(pattern: &str) -> bool {
     KNOWN.iter().any(|(theirs, _)| *theirs != pattern && distance(pattern, false, theirs) == 0)
 }

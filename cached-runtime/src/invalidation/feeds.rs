@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
 
 use crate::key::{Key, Name, Prefixes};
@@ -20,6 +21,9 @@ pub trait Coverage: Send + Sync + 'static {
     /// # Errors
     /// If the feed should cover `name` and cannot. The call is then not cached.
     fn aliases(&self, name: &str) -> Result<Vec<Key>, Unreachable>;
+
+    /// Ends once the feed has invalidated for all changes so far. `assert_invalidates` waits for it.
+    fn catch_up(&self) -> BoxFuture<'_, ()>;
 }
 
 /// A reader has a name that its feed would never invalidate.
@@ -34,6 +38,12 @@ pub(crate) struct FeedState {
     pub is_closed: bool,
 }
 
+impl FeedState {
+    pub fn prefixes(&self) -> Prefixes {
+        self.coverage.prefixes().into_iter().map(|key| key.0).collect()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Feeds {
     all: RwLock<Vec<FeedState>>,
@@ -44,11 +54,34 @@ pub(crate) struct Feeds {
 }
 
 impl Feeds {
-    pub fn change(&self, change: impl FnOnce(&mut Vec<FeedState>)) {
+    pub fn add(&self, feed: FeedState) {
+        self.all.write().push(feed);
+        self.has_any.store(true, SeqCst);
+    }
+
+    /// Changes one feed, unless it is closed. Gives what that leaves it suspending.
+    pub fn change(&self, id: u128, change: impl FnOnce(&mut FeedState)) -> Prefixes {
         let mut all = self.all.write();
-        change(&mut all);
-        self.has_any.store(!all.is_empty(), SeqCst);
+        let Some(own) = all.iter_mut().find(|feed| feed.id == id && !feed.is_closed) else {
+            return Prefixes::default();
+        };
+        change(own);
+        let name = own.name.clone();
+        let open = all.iter().filter(|feed| feed.name == name && !feed.is_closed);
+        let covered = Prefixes::from_iter(open.flat_map(|feed| feed.prefixes().to_vec()));
+        for feed in all.iter_mut().filter(|feed| feed.name == name && feed.is_closed) {
+            feed.suspended =
+                feed.suspended.iter().filter(|prefix| !covered.matches(prefix)).cloned().collect();
+        }
+        all.retain(|feed| !feed.is_closed || !feed.suspended.is_empty());
         self.has_suspended.store(all.iter().any(|feed| !feed.suspended.is_empty()), SeqCst);
+        all.iter().find(|feed| feed.id == id).map(|own| own.suspended.clone()).unwrap_or_default()
+    }
+
+    #[cfg(feature = "verify")]
+    pub async fn catch_up(&self) {
+        let all = Vec::from_iter(self.all.read().iter().map(|feed| feed.coverage.clone()));
+        futures_util::future::join_all(all.iter().map(|coverage| coverage.catch_up())).await;
     }
 
     /// Whether an entry that has this name may be outdated with nobody to say so.

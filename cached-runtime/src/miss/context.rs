@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,11 +12,12 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Miss;
-use crate::codec::{MAX_DEPENDENCIES, Stamp, Token};
+use crate::codec::{MAX_DEPENDENCIES, Stamp, Token, marker_of};
 use crate::function::other_spellings;
 use crate::instance::{FunctionState, Instance};
 use crate::key::{Key, Name, PerKey};
 use crate::l1::SlowPathGuard;
+use crate::l2::{Op, Ops, Replies, Reply};
 
 /// Each entry of a batch depends on all that its loader read, so the product needs a limit.
 const MAX_LINKS: usize = 100_000;
@@ -48,6 +50,8 @@ pub(super) struct ObservedDependency {
     pub read_under: SmallVec<Token, 1>,
     /// Whether some was read with no look at the marker first.
     pub read_unguarded: bool,
+    /// In a batch, the one key that depends on it, if not all do.
+    pub only_for: Option<Name>,
 }
 
 /// A nested call's answer from this instance's memory. A notice that drops it may be on its way, so
@@ -66,6 +70,8 @@ pub(super) struct LocalAnswer {
 pub(super) struct Observed {
     pub started: Option<Instant>,
     pub dependencies: BTreeMap<Name, ObservedDependency>,
+    /// How many of them began as one key's own.
+    own_count: usize,
     pub local_answers: BTreeMap<Stamp, LocalAnswer>,
     /// Set if there were too many to list.
     pub is_incomplete: bool,
@@ -76,17 +82,54 @@ pub(super) struct Observed {
 }
 
 impl Observed {
-    fn dependency(&mut self, name: &Name, limit: usize) -> Option<&mut ObservedDependency> {
-        let has_room = self.dependencies.len() < limit || self.dependencies.contains_key(name);
-        self.is_incomplete |= !has_room;
-        has_room.then(|| self.dependencies.entry(name.clone()).or_default())
+    /// `limit` is for those that all keys share.
+    fn dependency(
+        &mut self,
+        name: &Name,
+        only_for: Option<&Name>,
+        limit: usize,
+    ) -> Option<&mut ObservedDependency> {
+        let count = self.dependencies.len();
+        if !self.dependencies.contains_key(name) {
+            if count - self.own_count >= limit || count >= MAX_DEPENDENCIES {
+                self.is_incomplete = true;
+                return None;
+            }
+            self.own_count += usize::from(only_for.is_some());
+            let new = ObservedDependency { only_for: only_for.cloned(), ..Default::default() };
+            self.dependencies.insert(name.clone(), new);
+        }
+        let known = self.dependencies.get_mut(name)?;
+        known.only_for.take_if(|key| Some(&*key) != only_for);
+        Some(known)
+    }
+
+    fn read(&mut self, name: &Name, token: Option<Token>, only_for: Option<&Name>, limit: usize) {
+        match (self.dependency(name, only_for, limit), token) {
+            (Some(known), Some(token)) if !known.read_under.contains(&token) => {
+                known.read_under.push(token)
+            }
+            (Some(known), None) => known.read_unguarded = true,
+            _ => {}
+        }
+    }
+
+    /// The names that the entry under `key` depends on.
+    pub fn names_for<'a>(&'a self, key: &'a Name) -> impl Iterator<Item = &'a Name> {
+        let is_own = move |known: &ObservedDependency| {
+            known.only_for.as_ref().is_none_or(|only| only == key)
+        };
+        self.dependencies
+            .iter()
+            .filter(move |(name, known)| *name != key && is_own(known))
+            .map(|(name, _)| name)
     }
 }
 
 pub(crate) struct LoadContext {
-    pub(super) function: Arc<FunctionState>,
+    pub function: Arc<FunctionState>,
     /// The keys that are being loaded.
-    pub(super) keys: PerKey<Name>,
+    pub keys: PerKey<Name>,
     /// The same, for a batch that makes nested calls.
     key_set: OnceLock<HashSet<Name>>,
     /// The load whose loader started this one, on any cache.
@@ -94,6 +137,8 @@ pub(crate) struct LoadContext {
     is_reload: bool,
     /// Whether this load, or one round it, can store its value in L2.
     pub(super) may_fill_l2: bool,
+    /// Set once L2 has failed its loader, which then does not wait for it again.
+    has_lost_l2: AtomicBool,
     pub(super) marker_life: Duration,
     /// The markers that were made before the loader started.
     pub(super) markers: BTreeMap<Name, Token>,
@@ -114,6 +159,7 @@ impl LoadContext {
             outer: miss.nesting.outer.clone(),
             is_reload: miss.is_reload,
             may_fill_l2: miss.has_a_token() || miss.nesting.may_fill_l2(),
+            has_lost_l2: miss.l2.is_none().into(),
             marker_life: miss.marker_life(),
             markers: miss.markers.proven.clone(),
             observed: Some(Observed { started: Some(miss.now), ..Observed::default() }).into(),
@@ -149,7 +195,7 @@ impl LoadContext {
     }
 
     /// The same, on this load's own cache.
-    pub(super) fn and_enclosing(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+    pub fn and_enclosing(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
         self.on(&self.function.instance)
     }
 
@@ -163,16 +209,38 @@ impl LoadContext {
     /// Makes this load, and those round it on the same cache, depend on `names`.
     pub(super) fn depend_on(self: &Arc<Self>, names: &[(Name, Option<Token>)]) {
         self.observe(|observed, limit| {
-            for (name, token) in names {
-                match (observed.dependency(name, limit), token) {
-                    (Some(known), Some(token)) if !known.read_under.contains(token) => {
-                        known.read_under.push(*token)
-                    }
-                    (Some(known), None) => known.read_unguarded = true,
-                    _ => {}
-                }
-            }
+            names.iter().for_each(|(name, token)| observed.read(name, *token, None, limit));
         });
+    }
+
+    /// The same for names whose data is about to be read, each perhaps for only one of this load's
+    /// keys. It first makes the markers that it lacks, so that they need no proof of their age.
+    pub async fn mark_and_depend_on(self: &Arc<Self>, names: Vec<(Name, Option<Name>)>) {
+        let known = |name| self.markers.get(name).copied();
+        let mut tokens = BTreeMap::from_iter(names.iter().map(|(name, _)| (name, known(name))));
+        let client = self.function.instance.l2.client();
+        if let Some(client) = client.filter(|_| self.may_fill_l2 && !self.has_lost_l2.load(Relaxed))
+        {
+            let unknown = Vec::from_iter(tokens.iter_mut().filter(|(_, token)| token.is_none()));
+            let ops = Ops::from_iter(
+                unknown.iter().map(|(name, _)| Op::mark(marker_of(name), self.marker_life)),
+            );
+            let replies = if ops.is_empty() { Replies::new() } else { client.run(ops).await };
+            self.has_lost_l2.fetch_or(replies.iter().any(Reply::is_failure), Relaxed);
+            unknown.into_iter().zip(replies).for_each(|((_, token), reply)| *token = reply.token());
+        }
+        for load in self.and_enclosing() {
+            load.change(|observed, limit| {
+                for (name, only_for) in &names {
+                    let only_for = only_for.as_ref().filter(|_| Arc::ptr_eq(load, self));
+                    observed.read(name, tokens[name], only_for, limit);
+                }
+            });
+        }
+    }
+
+    pub fn has_read(&self) -> bool {
+        self.observed.lock().as_ref().is_none_or(|observed| !observed.dependencies.is_empty())
     }
 
     /// The same for names whose data has not been read, or was read from `answer`.
@@ -182,7 +250,7 @@ impl LoadContext {
         answer: Option<LocalAnswer>,
     ) {
         self.observe(|observed, limit| {
-            names.clone().for_each(|name| _ = observed.dependency(name, limit));
+            names.clone().for_each(|name| _ = observed.dependency(name, None, limit));
             if let Some(answer) = &answer
                 && !observed.is_incomplete
             {
@@ -191,12 +259,14 @@ impl LoadContext {
         });
     }
 
-    /// `change` also gets the most dependencies that the load may have.
     fn observe(self: &Arc<Self>, change: impl Fn(&mut Observed, usize)) {
-        for load in self.and_enclosing() {
-            if let Some(observed) = &mut *load.observed.lock() {
-                change(observed, MAX_DEPENDENCIES.min(MAX_LINKS / load.keys.len().max(1)));
-            }
+        self.and_enclosing().for_each(|load| load.change(&change));
+    }
+
+    /// `change` also gets the most dependencies that the load's keys may share.
+    fn change(&self, change: impl FnOnce(&mut Observed, usize)) {
+        if let Some(observed) = &mut *self.observed.lock() {
+            change(observed, MAX_LINKS / self.keys.len().max(1));
         }
     }
 

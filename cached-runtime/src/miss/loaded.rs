@@ -63,7 +63,7 @@ impl Miss {
         let key = self.flights.key(at);
         let declared =
             key.declared.iter().filter(|name| !observed.dependencies.contains_key(*name));
-        let learnt = observed.dependencies.keys().filter(|name| **name != key.name);
+        let learnt = observed.names_for(&key.name);
         let mut dependencies =
             Vec::from_iter(declared.chain(learnt).map(|name| (name.clone(), None)));
         let mut life = if let Expiry::After(life) = loaded.expiry { Some(life) } else { None };
