@@ -6,7 +6,7 @@ use crate::connection::{Connection, Fields};
 use crate::dialect::{Dialect, Truncation, normalized, only};
 use crate::error::Error;
 use crate::mapping::Mapping;
-use crate::schema::{Cascade, Column, Installed, KeyPart, Schema, Table, tag_of};
+use crate::schema::{Cascade, Collation, Column, Installed, KeyPart, Schema, Table, tag_of};
 
 type Tables = HashMap<String, Table>;
 
@@ -46,6 +46,11 @@ pub(crate) async fn read(db: &mut Connection, mapping: &Mapping) -> Result<Schem
             add_innodb_ids(&mut tables, &db.rows(only::INNODB_IDS).await.map_err(explain_refusal)?);
         }
     }
+    if mapping.is_watching() {
+        add_views(&mut tables, &db.rows(&queries.views).await?);
+        add_indexes(&mut tables, &db.rows(&queries.indexes).await?);
+        add_functions(&mut schema, &db.rows(queries.functions).await?);
+    }
     schema.tables = tables.into_values().collect();
     schema.tables.sort_by(|a, b| a.sql.cmp(&b.sql));
     Ok(schema)
@@ -60,8 +65,7 @@ fn table(row: &Fields) -> Table {
         obstacle: row.get(4).map(String::from),
         identity: row.text(5).into(),
         root: row.get(6).filter(|root| *root != row.text(0)).map(String::from),
-        columns: Vec::new(),
-        unique_keys: Vec::new(),
+        ..Table::default()
     }
 }
 
@@ -73,12 +77,48 @@ fn column(dialect: Dialect, row: &Fields) -> Column {
         kind: dialect.kind(row.text(2)),
         is_generated: row.has(3),
         version: row.text(4).into(),
+        collation: match row.text(5) {
+            "" => Collation::Strict,
+            "loose" => Collation::Loose,
+            _ => Collation::Unknown,
+        },
     }
 }
 
 /// The rows that have their first two fields in common.
 fn groups(rows: &[Fields]) -> impl Iterator<Item = &[Fields]> {
     rows.chunk_by(|a, b| a.get(0) == b.get(0) && a.get(1) == b.get(1))
+}
+
+fn add_views(tables: &mut Tables, rows: &[Fields]) {
+    for row in rows {
+        if let Some(table) = tables.get_mut(row.text(0)) {
+            table.definition = row.get(1).map(String::from);
+            table.has_row_security = row.has(2);
+            table.is_someone_elses = row.has(3);
+        }
+    }
+}
+
+/// A row has the table, the index, a column or `NULL` for an expression, and whether the index is unique.
+fn add_indexes(tables: &mut Tables, rows: &[Fields]) {
+    let unique = groups(rows).filter(|index| index[0].has(3));
+    for index in unique.chain(groups(rows).map(|index| &index[..1])) {
+        if let Some(table) = tables.get_mut(index[0].text(0))
+            && let Some(columns) = index.iter().map(|row| row.get(2).map(String::from)).collect()
+            && !table.indexed.contains(&columns)
+        {
+            table.indexed.push(columns);
+        }
+    }
+}
+
+fn add_functions(schema: &mut Schema, rows: &[Fields]) {
+    for row in rows {
+        let names =
+            if row.has(1) { &mut schema.immutable_functions } else { &mut schema.user_functions };
+        names.insert(row.text(0).into());
+    }
 }
 
 fn add_unique_keys(tables: &mut Tables, rows: &[Fields]) {

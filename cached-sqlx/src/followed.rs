@@ -2,10 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use crate::change::{Change, Names};
+use crate::change::{Change, Image, Names};
 use crate::dialect::{Dialect, Object, Recording, normalized};
+use crate::lookup::{Lookup, TableNames, is_comparable};
 use crate::schema::{Column, Schema, Table, number_of};
 use crate::template::BoundTemplate;
+
+/// SQLite's and PostgreSQL's functions take about twice as many arguments.
+pub(crate) const MAX_RECORDED: usize = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Triggers {
@@ -24,6 +28,13 @@ pub(crate) struct Followed {
     pub templates: Vec<BoundTemplate>,
     /// The tags of the columns whose changes invalidate nothing.
     pub ignored: Vec<String>,
+    /// Whether the mapping names it, so that the outbox fails without its triggers.
+    pub is_required: bool,
+    /// Whether statements are to depend on it.
+    pub is_for_statements: bool,
+    pub names: TableNames,
+    /// Those whose columns the triggers record.
+    pub lookups: Vec<Lookup>,
     pub triggers: Triggers,
     /// The triggers that `install` would leave it with.
     pub wanted: Vec<Object>,
@@ -31,14 +42,26 @@ pub(crate) struct Followed {
     pub fingerprint: u64,
 }
 
+fn stem_of(table: &Table, outbox_stem: &str) -> String {
+    format!("{outbox_stem}{:016x}", number_of(&table.sql))
+}
+
+pub(crate) fn source_of(table: &Table, outbox_stem: &str) -> u64 {
+    number_of(&stem_of(table, outbox_stem))
+}
+
 impl Followed {
     /// `outbox_stem` is how the names of all the outbox's triggers start.
     pub fn new(table: &Table, outbox_stem: &str) -> Self {
-        let stem = format!("{outbox_stem}{:016x}", number_of(&table.sql));
+        let source = source_of(table, outbox_stem);
         Self {
             table: table.clone(),
-            source: number_of(&stem),
-            stem,
+            source,
+            stem: stem_of(table, outbox_stem),
+            is_required: false,
+            is_for_statements: false,
+            names: TableNames::new(outbox_stem, source),
+            lookups: Vec::new(),
             templates: Vec::new(),
             ignored: Vec::new(),
             triggers: Triggers::Missing,
@@ -51,6 +74,19 @@ impl Followed {
     pub fn needed(&self) -> BTreeSet<&str> {
         let columns = self.templates.iter().flat_map(|template| &template.columns);
         columns.map(|(column, _)| &*column.name).collect()
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.is_for_statements && self.triggers != Triggers::Missing
+    }
+
+    fn possible_lookups(&self) -> Vec<Lookup> {
+        let column =
+            |name: &String| self.table.column(name).filter(|column| is_comparable(column)).cloned();
+        let lookups = self.table.indexed.iter().filter(|_| self.is_for_statements);
+        lookups
+            .filter_map(|names| Some(Lookup::new(names.iter().map(column).collect::<Option<_>>()?)))
+            .collect()
     }
 
     /// Compares the triggers that the table has with those that it needs.
@@ -73,10 +109,21 @@ impl Followed {
         };
         let needed = self.needed();
         let least = triggers_for(&|column| needed.contains(&*column.name));
+        let is_recorded = |column: &Column| has(&least[0], &dialect.image_entry("NEW", column));
         // Another release's mapping may need what is recorded already.
-        let wanted = triggers_for(&|column| {
-            needed.contains(&*column.name) || has(&least[0], &dialect.image_entry("NEW", column))
-        });
+        let mut recorded = needed.clone();
+        recorded
+            .extend(self.table.columns.iter().filter(|own| is_recorded(own)).map(|own| &*own.name));
+        let possible = self.possible_lookups();
+        for column in possible.iter().flat_map(|lookup| &lookup.columns) {
+            if recorded.len() < MAX_RECORDED {
+                recorded.insert(&column.name);
+            }
+        }
+        let wanted = triggers_for(&|column| recorded.contains(&*column.name));
+        let lookups = Vec::from_iter(
+            possible.iter().filter(|own| own.columns.iter().all(is_recorded)).cloned(),
+        );
         let is_exact = |trigger: &Object| {
             installed(trigger)
                 .is_some_and(|found| found.definition == normalized(&trigger.definition))
@@ -89,15 +136,26 @@ impl Followed {
         let columns = Vec::from_iter(
             self.table.columns.iter().map(|own| [&own.name, &own.type_name, &own.version]),
         );
-        self.fingerprint =
-            number_of(&serde_json::json!([self.table.identity, versions, columns]).to_string());
-        self.triggers = if wanted.iter().all(is_exact) {
+        let Table { identity, visibility, has_row_security, .. } = &self.table;
+        let tags = Vec::from_iter(lookups.iter().map(Lookup::tag));
+        let all = serde_json::json!([
+            identity,
+            visibility.is_some(),
+            has_row_security,
+            versions,
+            columns,
+            tags
+        ]);
+        self.fingerprint = number_of(&all.to_string());
+        let triggers = if wanted.iter().all(is_exact) {
             Triggers::Exact
         } else if least.iter().all(will_do) {
             Triggers::Outdated
         } else {
             Triggers::Missing
         };
+        self.triggers = triggers;
+        self.lookups = lookups;
         self.wanted = wanted;
     }
 
@@ -112,9 +170,25 @@ impl Followed {
         for image in &images {
             self.templates.iter().for_each(|template| template.add_names(image, names));
         }
+        if self.is_for_statements {
+            self.add_statement_names(&images, changed, names);
+        }
     }
 
-    /// Names everything that any change of it could.
+    fn add_statement_names(&self, images: &[Image<'_>], changed: Option<&str>, names: &mut Names) {
+        names.keys.push(self.names.any());
+        match changed {
+            Some(tags) => {
+                names.keys.extend(tags.split_whitespace().map(|tag| self.names.column(tag)))
+            }
+            None => names.keys.push(self.names.rows()),
+        }
+        for lookup in &self.lookups {
+            names.keys.extend(images.iter().filter_map(|image| self.names.of_image(lookup, image)));
+        }
+    }
+
+    /// Names every key of its templates.
     pub fn add_all(&self, names: &mut Names) {
         self.templates.iter().for_each(|template| template.add_all(names));
     }

@@ -11,6 +11,7 @@ use crate::template::Template;
 pub(crate) struct Mapping {
     pub name: String,
     pub tables: BTreeMap<String, TableMapping>,
+    pub watches_all_tables: bool,
     pub truncation: Truncation,
     pub retire_after: Duration,
     pub again_after: Duration,
@@ -21,6 +22,7 @@ pub(crate) struct Mapping {
 pub(crate) struct TableMapping {
     pub templates: Vec<Template>,
     pub ignored: BTreeSet<String>,
+    pub is_watched: bool,
 }
 
 impl Mapping {
@@ -28,6 +30,7 @@ impl Mapping {
         Self {
             name,
             tables: BTreeMap::new(),
+            watches_all_tables: false,
             truncation: Truncation::Watched,
             retire_after: Duration::from_secs(600),
             again_after: Duration::from_secs(1),
@@ -39,10 +42,20 @@ impl Mapping {
     pub fn id(&self) -> u64 {
         let describe = |(name, table): (&String, &TableMapping)| {
             let templates = table.templates.iter().map(|own| (&own.text, own.compute.is_some()));
-            serde_json::json!([name, BTreeSet::from_iter(templates), table.ignored])
+            serde_json::json!([
+                name,
+                BTreeSet::from_iter(templates),
+                table.ignored,
+                table.is_watched
+            ])
         };
         let tables = Vec::from_iter(self.tables.iter().map(describe));
-        number_of(&serde_json::json!([self.name, tables]).to_string())
+        number_of(&serde_json::json!([self.name, tables, self.watches_all_tables]).to_string())
+    }
+
+    /// Whether readers learn their dependencies from their statements.
+    pub fn is_watching(&self) -> bool {
+        self.watches_all_tables || self.tables.values().any(|table| table.is_watched)
     }
 
     /// The schemas that its tables' names may mean.

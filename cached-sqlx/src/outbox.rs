@@ -14,8 +14,10 @@ use crate::follower::Follower;
 use crate::install;
 use crate::mapping::Mapping;
 use crate::template::{Row, Template};
+use crate::watch::Watched;
 
-/// Says which keys each table's rows are behind.
+/// Says which tables' changes invalidate a cache: for readers that learn what they depend on from
+/// their SQL, or by key templates.
 #[derive(Clone)]
 #[must_use]
 pub struct Outbox(Mapping);
@@ -45,6 +47,21 @@ impl Outbox {
     /// All instances of a service share one name.
     pub fn named(name: impl Into<String>) -> Self {
         Self(Mapping::named(name.into()))
+    }
+
+    /// Lets statements on a [`Watched`] pool depend on any table in the search path. `install` leaves
+    /// out those that cannot have triggers, and on PostgreSQL those of other roles.
+    pub fn all_tables(mut self) -> Self {
+        self.0.watches_all_tables = true;
+        self
+    }
+
+    /// The same for these tables. A reader of any other is not cached.
+    pub fn tables<T: Into<String>>(mut self, tables: impl IntoIterator<Item = T>) -> Self {
+        for table in tables {
+            self.0.tables.entry(table.into()).or_default().is_watched = true;
+        }
+        self
     }
 
     /// A change of a row invalidates these templates, whose placeholders are its columns, with the
@@ -154,5 +171,30 @@ impl Outbox {
         pool: Pool<DB>,
     ) -> Result<Follower<DB>, Error> {
         Follower::start(self.0.clone(), cache, pool).await
+    }
+
+    /// Like [`follow`](Self::follow), and gives the pool to run queries on.
+    ///
+    /// # Errors
+    /// As `follow`, or if no table is watched.
+    pub async fn watch<DB: Database>(
+        &self,
+        cache: &Cache,
+        pool: Pool<DB>,
+    ) -> Result<Watched<DB>, Error> {
+        Watched::start(self.0.clone(), cache, pool).await
+    }
+
+    /// [`watch`](Self::watch) for SeaORM. Give `install` its pool, as from `get_postgres_connection_pool`.
+    ///
+    /// # Errors
+    /// As `watch`.
+    #[cfg(feature = "sea-orm")]
+    pub async fn watch_orm(
+        &self,
+        cache: &Cache,
+        db: sea_orm::DatabaseConnection,
+    ) -> Result<crate::watch::WatchedOrm, Error> {
+        crate::watch::WatchedOrm::start(self.0.clone(), cache, db).await
     }
 }

@@ -9,18 +9,25 @@ use crate::change::Names;
 use crate::connection::Connection;
 use crate::dialect::{Dialect, Object};
 use crate::error::Error;
-use crate::followed::{Followed, Triggers};
+use crate::followed::{Followed, MAX_RECORDED, Triggers, source_of};
+use crate::lookup::outbox_prefix;
 use crate::mapping::{Mapping, TableMapping};
 use crate::schema::{Column, Schema, Table, number_of};
 use crate::template::{BoundTemplate, Template};
 
-/// SQLite's and PostgreSQL's functions take about twice as many arguments.
-const MAX_RECORDED: usize = 50;
+/// The outbox's own, of this release and the last.
+const OWN_TABLES: [&str; 4] =
+    ["cached_changes", "cached_changes_state", "cached_outbox", "cached_outbox_mappings"];
 
 pub(crate) struct Plan {
     pub dialect: Dialect,
     pub schema: Schema,
     pub log_schema: String,
+    /// How its triggers' names start.
+    pub stem: String,
+    pub is_watching: bool,
+    /// Of its tables, and of the views that statements may read, by their numbers.
+    pub fingerprints: BTreeMap<u64, u64>,
     /// By their numbers in the log.
     pub tables: BTreeMap<u64, Followed>,
     pub has_lost_its_definer: bool,
@@ -30,17 +37,51 @@ impl Plan {
     pub async fn read(db: &mut Connection, mapping: &Mapping) -> Result<Self, Error> {
         let schema = catalog::read(db, mapping).await?;
         let log_schema = log_schema(&schema, mapping);
+        if log_schema.is_empty() && mapping.tables.is_empty() {
+            return Err(Error::Mapping(
+                "the database has no tables; run your migrations first".into(),
+            ));
+        }
         let stem = trigger_stem(mapping, db.dialect, &log_schema);
         let mut tables = BTreeMap::new();
         for (name, own) in &mapping.tables {
             let new = Followed::new(find_table(&schema, name)?, &stem);
             bind(tables.entry(new.source).or_insert(new), own)?;
         }
+        if mapping.watches_all_tables {
+            for table in schema.tables.iter().filter(|table| is_among_all(table)) {
+                let new = Followed::new(table, &stem);
+                tables.entry(new.source).or_insert(new).is_for_statements = true;
+            }
+        }
+        let mut fingerprints = BTreeMap::new();
         for table in tables.values_mut() {
             table.inspect(db.dialect, &schema, &log_schema);
+            fingerprints.insert(table.source, table.fingerprint);
         }
-        let has_lost_its_definer = catalog::has_lost_its_definer(db).await;
-        Ok(Self { dialect: db.dialect, schema, log_schema, tables, has_lost_its_definer })
+        for view in schema.tables.iter().filter(|table| table.definition.is_some()) {
+            let all = serde_json::json!([view.definition, view.visibility.is_some()]);
+            fingerprints.insert(source_of(view, &stem), number_of(&all.to_string()));
+        }
+        Ok(Self {
+            dialect: db.dialect,
+            is_watching: mapping.is_watching(),
+            has_lost_its_definer: catalog::has_lost_its_definer(db).await,
+            schema,
+            log_schema,
+            stem,
+            fingerprints,
+            tables,
+        })
+    }
+
+    pub fn source_of(&self, table: &Table) -> u64 {
+        source_of(table, &self.stem)
+    }
+
+    /// The tables that `install` sees to.
+    pub fn installable(&self) -> impl Iterator<Item = &Followed> {
+        self.tables.values().filter(|own| own.is_required || !own.table.is_someone_elses)
     }
 
     /// Those of the log's own tables and routines that are not as they should be.
@@ -58,7 +99,7 @@ impl Plan {
         let is_gone =
             |object: &Object| self.schema.installed(&object.place, &object.name).is_none();
         let cause = if let Some(own) =
-            self.tables.values().find(|own| own.triggers == Triggers::Missing)
+            self.tables.values().find(|own| own.is_required && own.triggers == Triggers::Missing)
         {
             format!(
                 "the outbox's triggers are missing from \"{}\", or do not match its mapping",
@@ -82,14 +123,22 @@ impl Plan {
     pub fn everything(&self) -> Names {
         let mut names = Names::default();
         self.tables.values().for_each(|table| table.add_all(&mut names));
+        if self.is_watching {
+            names.prefixes.push(outbox_prefix(&self.stem).into());
+        }
         names
     }
+}
+
+fn is_among_all(table: &Table) -> bool {
+    let is_own = OWN_TABLES.contains(&&*table.name);
+    table.visibility.is_some() && table.root.is_none() && table.obstacle.is_none() && !is_own
 }
 
 /// Each schema with tables of its own gets a log of its own, wherever the search path goes on to.
 pub(crate) fn log_schema(schema: &Schema, mapping: &Mapping) -> String {
     let mut tables = Vec::from_iter(mapping.tables.keys().filter_map(|name| named(schema, name)));
-    if tables.is_empty() {
+    if tables.is_empty() || mapping.watches_all_tables {
         tables.extend(&schema.tables);
     }
     let first = tables.into_iter().min_by_key(|table| table.visibility.unwrap_or(usize::MAX));
@@ -142,6 +191,8 @@ fn bind(followed: &mut Followed, mapping: &TableMapping) -> Result<(), Error> {
         template.columns.clone_from(&all_columns);
     }
     followed.templates.extend(templates);
+    followed.is_required = true;
+    followed.is_for_statements |= mapping.is_watched;
     for name in &mapping.ignored {
         followed.ignored.push(find_column(table, name)?.tag.clone());
     }

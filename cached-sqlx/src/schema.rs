@@ -1,6 +1,6 @@
 //! What the database's catalog says.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -24,9 +24,13 @@ pub(crate) struct Schema {
     pub installed: HashMap<(String, String), Installed>,
     /// On MySQL, the foreign keys whose actions fire no trigger.
     pub cascades: Vec<Cascade>,
+    /// On PostgreSQL, the functions that depend on their arguments alone.
+    pub immutable_functions: HashSet<String>,
+    /// The user's other functions, which may have the name of another database's built-in one.
+    pub user_functions: HashSet<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Table {
     /// Quoted, and on PostgreSQL with its schema.
     pub sql: String,
@@ -43,6 +47,13 @@ pub(crate) struct Table {
     pub columns: Vec<Column>,
     /// On SQLite, the keys by which `REPLACE` deletes rows.
     pub unique_keys: Vec<Vec<KeyPart>>,
+    /// A view's query.
+    pub definition: Option<String>,
+    pub has_row_security: bool,
+    /// Whether it belongs to another role or to an extension, so that it gets no triggers unless it is named.
+    pub is_someone_elses: bool,
+    /// The columns of each unique key, and then the first of each index and foreign key.
+    pub indexed: Vec<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -55,6 +66,17 @@ pub(crate) struct Column {
     pub is_generated: bool,
     /// On PostgreSQL, it changes when the column is altered or replaced.
     pub version: String,
+    pub collation: Collation,
+}
+
+/// Which different texts a column takes for equal.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Collation {
+    /// At most those that differ in the case of ASCII letters, or in spaces at the end.
+    Strict,
+    /// The same among printable ASCII. Other text may equal anything.
+    Loose,
+    Unknown,
 }
 
 #[derive(Clone)]

@@ -33,6 +33,9 @@ pub(crate) struct CatalogQueries {
     pub tables: String,
     pub columns: String,
     pub installed: String,
+    pub views: String,
+    pub indexes: String,
+    pub functions: &'static str,
 }
 
 /// Calls the function of this name in the database's own module.

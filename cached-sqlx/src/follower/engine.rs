@@ -18,8 +18,10 @@ use crate::change::{Change, Names};
 use crate::connection::{Connection, Fields, Pool};
 use crate::error::Error;
 use crate::log::{self, Ending, PAGE, Poll};
+use crate::lookup::TableNames;
 use crate::mapping::Mapping;
 use crate::plan::Plan;
+use crate::usage::Usage;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// The age at which a gap that has no row is taken for a rollback.
@@ -39,6 +41,7 @@ pub(crate) struct Engine {
     pub mapping: Mapping,
     pub pool: Box<dyn Pool>,
     pub feed: Feed,
+    pub usage: Usage,
     pub(super) recorder: Recorder,
     pub(super) health: Health,
     plan: SharedPlan,
@@ -65,6 +68,7 @@ impl Engine {
         Self {
             recorder: Recorder::new(mapping.id()),
             health: Health::new(),
+            usage: Usage::default(),
             reader: Mutex::default(),
             mapping,
             pool,
@@ -75,6 +79,11 @@ impl Engine {
 
     pub fn plan(&self) -> Arc<Plan> {
         self.plan.read().clone()
+    }
+
+    /// Stops serving what the outbox covers, until a round that begins after this has ended.
+    pub fn suspend(&self) {
+        self.health.suspend(&self.feed);
     }
 
     /// Returns once this instance sees every write that was committed before the call. Gives the
@@ -194,24 +203,30 @@ impl Engine {
             "the outbox has no cursor that still holds, so it invalidates all that it covers"
         );
         self.invalidate(plan.everything());
-        let fingerprints = plan.tables.values().map(|table| (table.source, table.fingerprint));
-        Ok(Progress { cursor, fingerprints: fingerprints.collect() })
+        Ok(Progress { cursor, fingerprints: plan.fingerprints.clone() })
     }
 
     async fn invalidate_altered_tables(&self, plan: &Plan, progress: &mut Progress) {
-        let altered = Vec::from_iter(plan.tables.values().filter(|table| !progress.knows(table)));
-        if altered.is_empty() {
+        if progress.fingerprints == plan.fingerprints {
             return;
         }
         let saved =
             self.recorder.load(&self.feed, &progress.cursor.epoch).await.unwrap_or_default();
         let [mut here, mut everywhere] = <[Names; 2]>::default();
-        for table in altered {
+        for table in plan.tables.values().filter(|table| !progress.knows(table)) {
             table.add_all(if saved.knows(table) { &mut here } else { &mut everywhere });
-            progress.fingerprints.insert(table.source, table.fingerprint);
+        }
+        // Until now, this instance may have stored entries whose dependencies fit only the old schema.
+        for source in progress.fingerprints.keys().chain(plan.fingerprints.keys()) {
+            if plan.is_watching
+                && plan.fingerprints.get(source) != progress.fingerprints.get(source)
+            {
+                everywhere.prefixes.push(TableNames::new(&plan.stem, *source).prefix());
+            }
         }
         self.invalidate_here(here);
         self.invalidate(everywhere);
+        progress.fingerprints.clone_from(&plan.fingerprints);
     }
 
     async fn deliver(&self, plan: &Plan, epoch: &str, page: &[Change]) {
@@ -226,7 +241,12 @@ impl Engine {
         for (table, change) in own {
             let is_delivered =
                 saved.knows(table) && saved.cursor.covers(change.position..change.position + 1);
-            table.add_names(change, if is_delivered { &mut here } else { &mut everywhere });
+            let names = if is_delivered { &mut here } else { &mut everywhere };
+            let earlier = names.keys.len();
+            table.add_names(change, names);
+            if table.is_for_statements {
+                self.usage.note_change(&table.table, &names.keys[earlier..]);
+            }
         }
         self.invalidate_here(here);
         // A bulk write is read no faster than L2 takes it, or the cache would widen its keys to prefixes.

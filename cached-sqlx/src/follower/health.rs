@@ -21,19 +21,17 @@ struct State {
     current_at: Instant,
     /// What has stopped the last round.
     error: Option<String>,
-    is_suspended: bool,
+    suspended_at: Option<Instant>,
 }
 
 impl Health {
     pub fn new() -> Self {
-        Self {
-            state: State { current_at: Instant::now(), error: None, is_suspended: false }.into(),
-        }
+        Self { state: State { current_at: Instant::now(), error: None, suspended_at: None }.into() }
     }
 
     pub fn problem(&self) -> Option<String> {
         let state = self.state.lock();
-        if !state.is_suspended {
+        if state.suspended_at.is_none() {
             return state.error.clone();
         }
         let cause = state.error.as_deref().unwrap_or("the follower is behind the database");
@@ -44,9 +42,10 @@ impl Health {
     pub fn note_success(&self, feed: &Feed, started: Instant) {
         let mut state = self.state.lock();
         state.current_at = started;
-        let resumes = state.is_suspended && started.elapsed() < MAX_LAG;
+        let resumes =
+            state.suspended_at.is_some_and(|at| at < started) && started.elapsed() < MAX_LAG;
         if resumes {
-            state.is_suspended = false;
+            state.suspended_at = None;
             feed.resume();
         }
         if state.error.take().is_some() || resumes {
@@ -60,14 +59,19 @@ impl Health {
             tracing::warn!(cause = %error, "the outbox is not being followed");
         }
         // Writes may be going unrecorded.
-        if matches!(error, Error::Mapping(_)) {
+        if matches!(error, Error::Mapping(_)) && state.suspended_at.is_none() {
             state.suspend(feed);
         }
     }
 
+    pub fn suspend(&self, feed: &Feed) {
+        self.state.lock().suspend(feed);
+    }
+
     /// While the database is down nobody writes, and old answers are better than none.
     pub async fn watch(&self, feed: &Feed, pool: &dyn Pool) {
-        let is_behind = |state: &State| !state.is_suspended && state.current_at.elapsed() > MAX_LAG;
+        let is_behind =
+            |state: &State| state.suspended_at.is_none() && state.current_at.elapsed() > MAX_LAG;
         loop {
             sleep(MAX_LAG / 20).await;
             if is_behind(&self.state.lock()) && timeout(MAX_LAG / 5, pool.is_up()).await == Ok(true)
@@ -83,9 +87,7 @@ impl Health {
 
 impl State {
     fn suspend(&mut self, feed: &Feed) {
-        if !self.is_suspended {
-            self.is_suspended = true;
-            feed.suspend();
-        }
+        self.suspended_at = Some(Instant::now());
+        feed.suspend();
     }
 }

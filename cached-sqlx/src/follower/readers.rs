@@ -1,11 +1,12 @@
 //! Sees to it that a reader's names are ones that the templates can give.
 
-use std::sync::Once;
+use std::sync::{Once, Weak};
 
 use cached_runtime::Key;
 use cached_runtime::feed::{Coverage, Unreachable};
+use futures_util::future::BoxFuture;
 
-use super::engine::SharedPlan;
+use super::engine::{Depth, Engine, SharedPlan};
 use crate::error::Error;
 use crate::plan::Plan;
 
@@ -36,6 +37,7 @@ pub(super) fn unmatched(plan: &Plan) -> Vec<String> {
 
 pub(super) struct Covered {
     pub plan: SharedPlan,
+    pub engine: Weak<Engine>,
     pub warning: Once,
 }
 
@@ -43,6 +45,15 @@ impl Coverage for Covered {
     fn prefixes(&self) -> Vec<Key> {
         let names = self.plan.read().everything();
         [names.keys, names.prefixes].concat()
+    }
+
+    /// If it fails, the cache stops serving or the assertion finds what is outdated.
+    fn catch_up(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            if let Some(engine) = self.engine.upgrade() {
+                let _ = engine.read_up_to_now(Depth::LogAndSchema).await;
+            }
+        })
     }
 
     fn aliases(&self, name: &str) -> Result<Vec<Key>, Unreachable> {

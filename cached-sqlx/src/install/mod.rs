@@ -58,7 +58,7 @@ pub(crate) async fn script(mapping: &Mapping, pool: &dyn Pool) -> Result<String,
     let log = plan.dialect.log_objects(&plan.log_schema);
     let mut steps = Vec::from_iter(log.iter().map(creating));
     steps.extend(first_row(plan.dialect));
-    steps.extend(plan.tables.values().flat_map(|table| replacing_triggers(&plan, table)));
+    steps.extend(plan.installable().flat_map(|table| replacing_triggers(&plan, table)));
     // MySQL's client would split a trigger at its semicolons, and takes this comment as a delimiter.
     let end = if plan.dialect == Dialect::MySql { ";#end\n" } else { ";\n" };
     let statements = steps.iter().flat_map(|step| &step.statements);
@@ -69,13 +69,13 @@ async fn missing(db: &mut Connection, mapping: &Mapping) -> Result<Vec<Step>, Er
     let plan = Plan::read(db, mapping).await?;
     let mut log = plan.missing_log_objects();
     let mut tables =
-        Vec::from_iter(plan.tables.values().filter(|own| own.triggers != Triggers::Exact));
+        Vec::from_iter(plan.installable().filter(|own| own.triggers != Triggers::Exact));
     // On MySQL all runs as one account, so that one call shows whether that is still there.
     let has_other_definer = plan.schema.installed.values().any(|found| found.has_other_definer);
     let has_work = !log.is_empty() || !tables.is_empty();
     if plan.has_lost_its_definer || (has_work && has_other_definer) {
         log = plan.dialect.log_objects(&plan.log_schema);
-        tables = plan.tables.values().collect();
+        tables = plan.installable().collect();
     }
     let mut steps = Vec::from_iter(log.iter().map(creating));
     if let Some(step) = first_row(plan.dialect) {

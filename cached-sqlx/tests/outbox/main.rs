@@ -29,4 +29,5 @@ mod installing;
 mod spellings;
 mod stage;
 mod upgrade;
+mod watched;
 mod writes;

@@ -66,6 +66,10 @@ pub(super) fn catalog(_schemas: &[&str], truncation: Truncation) -> CatalogQueri
         tables: include_str!("tables.sql").into(),
         columns: include_str!("columns.sql").into(),
         installed: include_str!("installed.sql").into(),
+        views: include_str!("views.sql").into(),
+        indexes: include_str!("indexes.sql").into(),
+        functions: "SELECT LOWER(routine_name) FROM information_schema.routines \
+                    WHERE routine_schema = DATABASE() AND routine_type = 'FUNCTION'",
     }
 }
 

@@ -7,7 +7,11 @@ SELECT format('%I.%I', nspname, relname), attname,
     ELSE base.typname::text
   END,
   CASE WHEN attgenerated <> '' THEN 1 END,
-  concat(attnum, ' ', a.xmin, ' ', (SELECT string_agg(enumlabel, ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid IN (base.oid, base.typelem)))
+  concat(attnum, ' ', a.xmin, ' ', (SELECT string_agg(enumlabel, ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid IN (base.oid, base.typelem))),
+  CASE
+    WHEN EXISTS (SELECT FROM pg_collation WHERE oid = attcollation AND NOT collisdeterministic) THEN 'unknown'
+    WHEN base.typname = 'citext' THEN 'loose'
+  END
 FROM pg_attribute a
 JOIN pg_class c ON c.oid = attrelid
 JOIN pg_namespace n ON n.oid = relnamespace

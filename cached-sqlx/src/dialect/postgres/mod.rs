@@ -62,6 +62,9 @@ pub(super) fn catalog(schemas: &[&str], _: Truncation) -> CatalogQueries {
         tables: format!(include_str!("tables.sql"), schemas = schemas),
         columns: format!(include_str!("columns.sql"), schemas = schemas),
         installed: format!(include_str!("installed.sql"), schemas = schemas),
+        views: format!(include_str!("views.sql"), schemas = schemas),
+        indexes: format!(include_str!("indexes.sql"), schemas = schemas),
+        functions: include_str!("functions.sql"),
     }
 }
 

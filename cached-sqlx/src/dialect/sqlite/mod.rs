@@ -47,6 +47,9 @@ pub(super) fn catalog(_schemas: &[&str], _: Truncation) -> CatalogQueries {
         tables: include_str!("tables.sql").into(),
         columns: include_str!("columns.sql").into(),
         installed: include_str!("installed.sql").into(),
+        views: include_str!("views.sql").into(),
+        indexes: include_str!("indexes.sql").into(),
+        functions: "SELECT lower(name) FROM pragma_function_list WHERE NOT builtin",
     }
 }
 

@@ -1,0 +1,1 @@
+SELECT '"' || replace(name, '"', '""') || '"', sql FROM sqlite_master WHERE type = 'view'
