@@ -6,6 +6,7 @@
 //! cargo run --release --example shop -- load     no cache, Redis only and both levels, measured
 //! ```
 
+mod cache_aside;
 mod database;
 mod load;
 mod model;

@@ -71,9 +71,3 @@ pub struct Changes {
     pub name: Option<String>,
     pub price_cents: Option<u32>,
 }
-
-impl Changes {
-    pub fn price(cents: u32) -> Self {
-        Self { price_cents: Some(cents), ..Self::default() }
-    }
-}

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use cached_runtime::{Breaker, Cache, MemoryStore};
 use tokio::task::JoinSet;
 
+use crate::cache_aside::Catalogue;
 use crate::database::{Database, READERS};
-use crate::model::Changes;
-use crate::repository::{ProductRepository, outbox};
+use crate::repository::ProductRepository;
 
 const PRODUCTS: u32 = 1_000;
 const KNOWN_ID: i64 = 42;
@@ -28,14 +28,13 @@ pub async fn run(redis: Option<&str>) -> Result<()> {
     tour.step(&format!("Stampede: {CALLERS} callers on A and B, one key"), tour.stampede()).await?;
     tour.update().await?;
     tour.step("Verify: B catches a write that nobody invalidates", tour.forgotten_write()).await?;
-    tour.step("Outbox: a plain SQL UPDATE, which A follows, reaches B", tour.plain_update())
-        .await?;
+    tour.learnt_dependencies().await?;
     tour.finish().await
 }
 
 struct Tour {
     database: Arc<Database>,
-    repository: ProductRepository,
+    catalogue: Catalogue,
     a: Cache,
     b: Cache,
 }
@@ -51,7 +50,7 @@ impl Tour {
         let (a, b) = (builder.clone().build().await?, builder.build().await?);
         // A service would carry on without Redis. The tour would have nothing to show.
         ensure!(a.stats().breaker == Breaker::Closed, "Redis does not answer; is it running?");
-        Ok(Self { repository: ProductRepository::new(database.clone()), database, a, b })
+        Ok(Self { catalogue: Catalogue(database.clone()), database, a, b })
     }
 
     async fn levels(&self) -> Result<()> {
@@ -69,15 +68,15 @@ impl Tour {
     async fn stampede(&self) -> Result<String> {
         let mut callers = JoinSet::new();
         for instance in [&self.a, &self.b].into_iter().cycle().take(CALLERS) {
-            let repository = self.repository.clone();
-            callers.spawn(instance.scope(async move { repository.product(STAMPEDED_ID).await }));
+            let catalogue = self.catalogue.clone();
+            callers.spawn(instance.scope(async move { catalogue.product(STAMPEDED_ID).await }));
         }
         let answers: sqlx::Result<Vec<_>> = callers.join_all().await.into_iter().collect();
         Ok(format!("{} got the product", answers?.iter().flatten().count()))
     }
 
     async fn update(&self) -> Result<()> {
-        self.step("Update: A changes the price, and reads it", self.change_price()).await?;
+        self.step("#[cache_evict]: A changes the price, and reads it", self.change_price()).await?;
         self.step(
             "Notice: B reads it once its copy is dropped",
             self.read_new_price(&self.b, KNOWN_ID),
@@ -86,7 +85,7 @@ impl Tour {
     }
 
     async fn change_price(&self) -> Result<String> {
-        self.a.scope(self.repository.update(KNOWN_ID, &Changes::price(NEW_PRICE))).await?;
+        self.a.scope(self.catalogue.set_price(KNOWN_ID, NEW_PRICE)).await?;
         self.read(&self.a, KNOWN_ID).await
     }
 
@@ -107,22 +106,49 @@ impl Tour {
         bail!("the write was not caught")
     }
 
-    async fn plain_update(&self) -> Result<String> {
+    /// The readers of `repository.rs`, which declare nothing.
+    async fn learnt_dependencies(&self) -> Result<()> {
         self.b.set_verify(0.0)?;
-        self.read(&self.b, STAMPEDED_ID).await?;
-        let (outbox, writer) = (outbox(), self.database.writer());
-        outbox.install(writer).await?;
-        let _follower = outbox.follow(&self.a, writer.clone()).await?;
-        let update = sqlx::query("UPDATE products SET price_cents = ? WHERE id = ?");
-        update.bind(NEW_PRICE).bind(STAMPEDED_ID).execute(writer).await?;
-        self.read_new_price(&self.b, STAMPEDED_ID).await
+        let repository = ProductRepository::new(self.database.clone(), &self.b).await?;
+        let read = async |id| {
+            let product =
+                self.b.scope(repository.product(id)).await?.context("the product is gone")?;
+            Ok(format!("{} by {}, {} cents", product.name, product.brand.name, product.price_cents))
+        };
+        self.step("Watched: B reads a product from six tables", read(1)).await?;
+        self.step("Watched: B reads another", read(2)).await?;
+        sqlx::query("UPDATE products SET price_cents = 1 WHERE id = 1")
+            .execute(&repository.db)
+            .await?;
+        self.step("Own write: B updates the first, and reads it", read(1)).await?;
+        let reads = self.database.reads();
+        self.step("The other is still cached", read(2)).await?;
+        ensure!(self.database.reads() == reads, "the write has dropped another product");
+
+        // As another program would.
+        sqlx::query("UPDATE brands SET name = 'Acme' WHERE id = 2")
+            .execute(self.database.writer())
+            .await?;
+        let renamed = async {
+            for _ in 0..2_000 {
+                let answer = read(2).await?;
+                if answer.contains("Acme") {
+                    return Ok(answer);
+                }
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            bail!("the new name did not arrive")
+        };
+        self.step("Plain SQL renames a brand, and B follows", renamed).await?;
+        print!("\nWhat B has learnt:\n{}", repository.db.report());
+        Ok(())
     }
 
     /// Gives up well before `l1_ttl`, so only the notice can have brought the new price.
     async fn read_new_price(&self, instance: &Cache, id: i64) -> Result<String> {
         let started = Instant::now();
         loop {
-            let product = instance.scope(self.repository.product(id)).await?;
+            let product = instance.scope(self.catalogue.product(id)).await?;
             if product.context("the product is gone")?.price_cents == NEW_PRICE {
                 return self.read(instance, id).await;
             }
@@ -133,7 +159,7 @@ impl Tour {
 
     /// A service has one cache, and calls `install` once. Two in one process need `scope`.
     async fn read(&self, instance: &Cache, id: i64) -> Result<String> {
-        Ok(match instance.scope(self.repository.product(id)).await? {
+        Ok(match instance.scope(self.catalogue.product(id)).await? {
             Some(product) => format!("{}, {} cents", product.name, product.price_cents),
             None => "no such product".into(),
         })

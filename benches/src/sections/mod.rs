@@ -6,6 +6,7 @@ mod build_time;
 mod hit_ratio;
 mod invalidation_cost;
 mod l1;
+mod learning;
 pub mod memory;
 mod mixed;
 mod network;
@@ -64,6 +65,8 @@ pub enum Section {
     Sizes,
     /// Triggers and followers on PostgreSQL, MariaDB and SQLite
     Outbox,
+    /// Dependencies that are learnt from SQL: the queries that they save, and what they cost
+    Learning,
     /// Building a crate with 200 annotated functions
     BuildTime,
 }
@@ -92,6 +95,7 @@ impl Section {
             Self::Wide => wide::features(bench),
             Self::Sizes => wide::sizes(bench),
             Self::Outbox => outbox::run(bench),
+            Self::Learning => learning::run(bench),
             Self::BuildTime => build_time::run(bench),
         }
     }

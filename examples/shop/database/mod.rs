@@ -14,6 +14,8 @@ use tempfile::TempDir;
 /// The usual number of connections for reading. sqlx gives each a thread.
 pub const READERS: u32 = 16;
 
+pub const PRODUCT: &str = include_str!("product.sql");
+
 pub struct Database {
     readers: SqlitePool,
     /// SQLite has one writer at a time. Queueing for it is faster than its own sleep and retry.
@@ -57,7 +59,15 @@ impl Database {
 
     /// The pool for one read query, which is counted.
     pub fn reader(&self) -> &SqlitePool {
+        self.count_read();
+        &self.readers
+    }
+
+    pub fn count_read(&self) {
         self.reads.fetch_add(1, Relaxed);
+    }
+
+    pub fn pool(&self) -> &SqlitePool {
         &self.readers
     }
 

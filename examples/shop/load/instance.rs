@@ -8,8 +8,8 @@ use cached_runtime::{Cache, CacheBuilder, Mode};
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 
-use super::catalogue::Catalogue;
 use super::workload::Call;
+use crate::cache_aside::Catalogue;
 use crate::service::public::with_cache;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,11 +4,11 @@
 //! and then runs each workload, as repository calls and as HTTP requests.
 
 mod callers;
-mod catalogue;
 mod instance;
 mod meters;
 mod options;
 mod report;
+mod routes;
 mod workload;
 
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use cached_runtime::{Cache, CacheBuilder, Mode};
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::cache_aside::Catalogue;
 use crate::database::Database;
 use callers::Callers;
-use catalogue::Catalogue;
 use instance::{Instance, Setup, Via};
 use meters::Meters;
 use options::INSTANCES;

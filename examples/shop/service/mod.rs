@@ -15,14 +15,12 @@ use anyhow::{Context, Result};
 use axum::Router;
 use axum::routing::get;
 use cached_runtime::{Cache, WarmUpReport};
-use cached_sqlx::Follower;
 use futures_util::FutureExt;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use sqlx::Sqlite;
 use tokio::net::TcpListener;
 
 use crate::database::{Database, READERS};
-use crate::repository::{ProductRepository, outbox};
+use crate::repository::ProductRepository;
 
 /// A real shop would warm its best sellers, or see the `warm_from_hot_keys` example.
 const WARM_PRODUCTS: u32 = 100;
@@ -44,9 +42,6 @@ pub struct Options {
     /// How long a call waits for Redis, in milliseconds.
     #[arg(long, default_value_t = 200)]
     timeout: u64,
-    /// Also invalidate for writes that other programs make to the database.
-    #[arg(long)]
-    outbox: bool,
 }
 
 pub async fn run(options: Options, redis: Option<&str>) -> Result<()> {
@@ -71,7 +66,6 @@ struct Service {
     database: Arc<Database>,
     repository: ProductRepository,
     cache: Cache,
-    follower: Option<Follower<Sqlite>>,
     public: TcpListener,
     admin: TcpListener,
 }
@@ -91,13 +85,9 @@ impl Service {
         if let Some(url) = redis {
             cache = cache.redis(url);
         }
-        let repository = ProductRepository::new(database.clone());
-        let (cache, mut follower) = (cache.build().await?, None);
-        if options.outbox {
-            outbox().install(database.writer()).await?;
-            follower = Some(outbox().follow(&cache, database.writer().clone()).await?);
-        }
-        Ok(Self { database, repository, cache, follower, public, admin })
+        let cache = cache.build().await?;
+        let repository = ProductRepository::new(database.clone(), &cache).await?;
+        Ok(Self { database, repository, cache, public, admin })
     }
 
     async fn warm_up(&self, products: u32) -> WarmUpReport {
@@ -116,7 +106,6 @@ impl Service {
             serve_until(self.public, public, stop.clone()),
             serve_until(self.admin, admin::router(self.cache.clone()), stop),
         )?;
-        drop(self.follower);
         // Only now, since the last requests may have queued invalidations.
         let delivered = self.cache.shutdown().await;
         self.database.close().await;

@@ -28,19 +28,13 @@ struct Shop {
 
 impl Shop {
     async fn start() -> Self {
-        Self::start_on(None, None, false).await
+        Self::start_on(None, None).await
     }
 
-    async fn start_on(database: Option<PathBuf>, redis: Option<&str>, outbox: bool) -> Self {
+    async fn start_on(database: Option<PathBuf>, redis: Option<&str>) -> Self {
         let (metrics, listen) = (METRICS.clone(), (Ipv4Addr::LOCALHOST, 0).into());
-        let options = Options {
-            listen,
-            admin_port: 0,
-            database,
-            products: PRODUCTS,
-            timeout: 10_000,
-            outbox,
-        };
+        let options =
+            Options { listen, admin_port: 0, database, products: PRODUCTS, timeout: 10_000 };
         let service = Service::new(&options, redis).await.unwrap();
         assert_eq!(service.warm_up(3).await.succeeded, 3);
         let (stop, stopped) = oneshot::channel();
@@ -145,7 +139,7 @@ async fn a_product_is_about_2_kb_and_is_loaded_once() {
 async fn an_update_reaches_every_read_of_its_row_and_no_other() {
     let shop = Shop::start().await;
     assert!(shop.cached_prices().await.iter().all(|price| price.is_u64() && price != 7));
-    let others = ["/products/2", "/products?ids=2", "/categories/1/products?after=1"];
+    let others = ["/products/2", "/products?ids=2", "/categories/2/products"];
     for path in others {
         shop.get_cached(path).await;
     }
@@ -208,8 +202,8 @@ async fn a_deleted_product_is_gone_from_every_read() {
 async fn another_instance_follows_a_write_through_redis() {
     let (redis, directory) = (Redis::start(), tempfile::tempdir().unwrap());
     let file = directory.path().join("shop.db");
-    let writer = Shop::start_on(Some(file.clone()), Some(&redis.url()), false).await;
-    let reader = Shop::start_on(Some(file), Some(&redis.url()), false).await;
+    let writer = Shop::start_on(Some(file.clone()), Some(&redis.url())).await;
+    let reader = Shop::start_on(Some(file), Some(&redis.url())).await;
     assert_eq!(reader.database.reads(), 0, "its warm-up came from Redis");
     reader.cached_prices().await;
     writer.send(Method::PATCH, "/products/1", json!({ "price_cents": 7 })).await;
@@ -289,7 +283,10 @@ async fn an_operator_switches_one_function_and_finds_an_outdated_hit() {
     shop.send(Method::PUT, "/admin/switches", json!({ "pms:product:<id>": { "verify": 1 } })).await;
     assert_eq!(shop.get("/admin/switches").await["pms:product:<id>"]["verify"], 1.0);
     shop.get("/products/1").await;
-    let update = sqlx::query("UPDATE products SET price_cents = price_cents + 1 WHERE id = 1");
+    let update = sqlx::raw_sql(
+        "BEGIN; UPDATE products SET price_cents = price_cents + 1 WHERE id = 1;
+         DELETE FROM cached_changes WHERE id = (SELECT max(id) FROM cached_changes); COMMIT",
+    );
     update.execute(shop.database.writer()).await.unwrap();
     eventually(Duration::from_secs(30), "it is found", async || {
         shop.get("/products/1").await;
@@ -320,8 +317,8 @@ async fn traffic_shows_in_hot_keys_stats_and_metrics() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn with_the_outbox_a_plain_update_reaches_every_reader() {
-    let shop = Shop::start_on(None, None, true).await;
+async fn a_plain_update_reaches_every_reader() {
+    let shop = Shop::start().await;
     assert!(shop.cached_prices().await.iter().all(|price| *price != 7));
     let update = sqlx::query("UPDATE products SET price_cents = 7 WHERE id = 1");
     update.execute(shop.database.writer()).await.unwrap();
