@@ -79,7 +79,6 @@ impl Fields {
 trait Driver: Send {
     fn rows(&mut self, sql: String) -> Rows<'_>;
     fn close_on_drop(&mut self) {}
-    fn detach(self: Box<Self>) -> Box<dyn Driver>;
 }
 
 struct Pooled<DB: Database>(PoolConnection<DB>);
@@ -93,19 +92,11 @@ impl<DB: Database> Driver for Pooled<DB> {
     fn close_on_drop(&mut self) {
         self.0.close_on_drop();
     }
-
-    fn detach(self: Box<Self>) -> Box<dyn Driver> {
-        Box::new(Detached::<DB>(self.0.detach()))
-    }
 }
 
 impl<DB: Database> Driver for Detached<DB> {
     fn rows(&mut self, sql: String) -> Rows<'_> {
         DB::rows(&mut self.0, sql)
-    }
-
-    fn detach(self: Box<Self>) -> Box<dyn Driver> {
-        self
     }
 }
 
@@ -152,7 +143,7 @@ pub(crate) async fn patiently<T>(query: impl Future<Output = sqlx::Result<T>>) -
 pub(crate) trait Pool: Send + Sync {
     fn borrow(&self) -> BoxFuture<'_, Result<Connection, Error>>;
 
-    /// A connection that the pool has set up, and no longer counts.
+    /// A connection that is set up as the pool's are, and is not one of them.
     fn take(&self) -> BoxFuture<'_, Result<Connection, Error>>;
 
     /// Whether the database answers, also if the application holds all of the pool.
@@ -170,15 +161,21 @@ impl<DB: Database> Pool for sqlx::Pool<DB> {
 
     fn take(&self) -> BoxFuture<'_, Result<Connection, Error>> {
         Box::pin(async {
-            let mut driver: Box<dyn Driver> = Box::new(Pooled(self.acquire().await?));
-            if DB::DIALECT == Dialect::Sqlite {
-                // A database in memory may exist only in this connection.
-                let files = driver.rows("SELECT file FROM pragma_database_list".into());
-                if files.try_collect::<Vec<_>>().await?[0].text(0).is_empty() {
-                    return Ok(connection::<DB>(driver, true));
-                }
+            if self.is_closed() {
+                return Err(sqlx::Error::PoolClosed.into());
             }
-            Ok(connection::<DB>(driver.detach(), false))
+            // Polls would fill the application's log.
+            let quiet = (*self.connect_options()).clone().disable_statement_logging();
+            let own = self.options().clone().min_connections(0).connect_lazy_with(quiet);
+            let mut own =
+                connection::<DB>(Box::new(Detached::<DB>(own.acquire().await?.detach())), false);
+            // A database in memory may exist only in the pool's connection.
+            if DB::DIALECT == Dialect::Sqlite
+                && own.first("SELECT file FROM pragma_database_list").await?.text(0).is_empty()
+            {
+                return Pool::borrow(self).await;
+            }
+            Ok(own)
         })
     }
 

@@ -159,8 +159,7 @@ impl Outbox {
         install::uninstall(&self.0, pool).await
     }
 
-    /// Starts turning the recorded changes into invalidations. It takes one connection out of `pool`,
-    /// which may then open another.
+    /// Starts turning the recorded changes into invalidations. It opens one connection beside those of `pool`.
     ///
     /// # Errors
     /// If the triggers are missing or do not match, if a template cannot give its reader's keys, or

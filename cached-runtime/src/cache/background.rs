@@ -146,7 +146,7 @@ impl Background {
             invalidator.submit_repeats(FOREVER);
             let Targets { keys, prefixes } = invalidator.unconfirmed();
             for name in keys.iter().chain(&prefixes) {
-                while invalidator.is_pending(name) {
+                while invalidator.is_unconfirmed(name) {
                     sleep(TICK / 20).await;
                 }
             }

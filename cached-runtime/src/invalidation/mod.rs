@@ -211,8 +211,11 @@ impl Invalidator {
 
     /// Whether L2 may still hold what was invalidated under `name`.
     pub fn is_pending(&self, name: &Name) -> bool {
-        self.feeds.is_suspended(name)
-            || (self.unconfirmed_count() > 0 && self.ledger.lock().is_pending(name))
+        self.feeds.is_suspended(name) || self.is_unconfirmed(name)
+    }
+
+    pub fn is_unconfirmed(&self, name: &Name) -> bool {
+        self.unconfirmed_count() > 0 && self.ledger.lock().is_pending(name)
     }
 
     /// Whether the entry under `key` may be read, once what this adds to `receipt` is confirmed.

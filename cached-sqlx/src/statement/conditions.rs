@@ -14,6 +14,8 @@ pub(crate) enum Operand {
     Parameter(usize),
     /// Each item of a parameter that is a list.
     Items(usize),
+    /// Cast to a type that the user has defined.
+    Label(Box<Operand>),
 }
 
 pub(super) enum Equality<'a> {
@@ -33,14 +35,17 @@ pub(super) fn equalities(dialect: Dialect, condition: &Expr) -> Vec<Equality<'_>
             Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
                 conditions.extend([&**right, &**left])
             }
-            Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => {
-                for (one, other) in [(left, right), (right, left)] {
-                    found.push(match operand(dialect, other) {
-                        Some(value) => Equality::Values(one, vec![value]),
-                        None => Equality::Expressions(one, other),
-                    });
+            Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => match (&**left, &**right) {
+                (Expr::Tuple(lefts), Expr::Tuple(rights)) => {
+                    found.extend(
+                        lefts
+                            .iter()
+                            .zip(rights)
+                            .flat_map(|(left, right)| both_ways(dialect, left, right)),
+                    );
                 }
-            }
+                _ => found.extend(both_ways(dialect, left, right)),
+            },
             Expr::In { expr, target, negated: false, .. } => {
                 found.extend(in_list(dialect, target).map(|values| Equality::Values(expr, values)));
             }
@@ -51,6 +56,13 @@ pub(super) fn equalities(dialect: Dialect, condition: &Expr) -> Vec<Equality<'_>
         }
     }
     found
+}
+
+fn both_ways<'a>(dialect: Dialect, left: &'a Expr, right: &'a Expr) -> [Equality<'a>; 2] {
+    [(left, right), (right, left)].map(|(one, other)| match operand(dialect, other) {
+        Some(value) => Equality::Values(one, vec![value]),
+        None => Equality::Expressions(one, other),
+    })
 }
 
 pub(super) fn unwrapped(mut expr: &Expr) -> &Expr {
@@ -90,6 +102,11 @@ fn parameter(placeholder: &str) -> Option<usize> {
 
 fn operand(dialect: Dialect, expr: &Expr) -> Option<Operand> {
     let expr = match unwrapped(expr) {
+        Expr::Cast { expr, data_type: DataType::Custom(..), .. }
+            if dialect == Dialect::Postgres =>
+        {
+            return operand(dialect, expr).map(|inner| Operand::Label(inner.into()));
+        }
         Expr::Cast { expr, data_type, .. }
             if dialect == Dialect::Postgres && keeps_the_value(data_type) =>
         {

@@ -6,7 +6,7 @@ use crate::schema::Schema;
 const PURE: &str = include_str!("pure_functions.txt");
 
 /// These read the clock or the session. Some need no brackets.
-const UNSTEADY: &str = "now clock_timestamp statement_timestamp transaction_timestamp timeofday age curdate curtime \
+const UNSTEADY: &str = "now clock_timestamp statement_timestamp transaction_timestamp timeofday curdate curtime \
     sysdate utc_date utc_time utc_timestamp random rand randomblob uuid gen_random_uuid current_setting version";
 const UNSTEADY_WORDS: &str = "current_date current_time current_timestamp localtime localtimestamp current_user \
     session_user current_role current_schema utc_date utc_time utc_timestamp";
@@ -39,15 +39,20 @@ pub(super) fn is_unsteady_word(word: &str) -> bool {
 }
 
 /// A database takes these for a time when it meets them as one.
-pub(super) fn means_the_clock(text: &str) -> bool {
-    ["now", "today", "tomorrow", "yesterday"]
-        .iter()
-        .any(|word| text.trim().eq_ignore_ascii_case(word))
+pub(crate) fn means_the_clock(text: &str) -> bool {
+    let words = ["now", "today", "tomorrow", "yesterday", "subsec", "subsecond"];
+    let mut own = text.split_whitespace().filter(|part| part.starts_with(char::is_alphabetic));
+    own.next().is_some_and(|first| words.iter().any(|word| first.eq_ignore_ascii_case(word)))
+}
+
+pub(super) fn takes_a_time(name: &str) -> bool {
+    CLOCK_BY_DEFAULT.iter().any(|(own, _)| *own == name)
 }
 
 /// `name` is in lower case.
 pub(super) fn purity(schema: &Schema, name: &str, arguments: usize) -> Purity {
-    let uses_clock = CLOCK_BY_DEFAULT.iter().any(|(own, least)| *own == name && arguments < *least);
+    let uses_clock = (name == "age" && arguments < 2)
+        || CLOCK_BY_DEFAULT.iter().any(|(own, least)| *own == name && arguments < *least);
     if schema.user_functions.contains(name) {
         Purity::Unknown
     } else if uses_clock || lists(UNSTEADY, name) || is_unsteady_word(name) {

@@ -12,6 +12,7 @@ use std::ops::ControlFlow;
 use sqlparser::ast::{Query, Visit};
 
 pub(crate) use conditions::Operand;
+pub(crate) use functions::means_the_clock;
 
 use crate::followed::Followed;
 use crate::plan::Plan;
@@ -40,6 +41,8 @@ pub(crate) struct Reads {
     pub tables: Vec<TableUse>,
     /// Their numbers.
     pub views: Vec<u64>,
+    /// Whether it may take an argument such as `now` for a time.
+    pub converts_text: bool,
 }
 
 /// One place where a statement reads a table.
@@ -52,14 +55,32 @@ pub(crate) struct TableUse {
     pub columns: Option<Vec<String>>,
 }
 
-/// For statements that need no parsing.
-pub(crate) fn plain_write(sql: &str) -> Option<Effect> {
-    let sql = sql.trim_start();
-    let first = sql.split(|c: char| !c.is_ascii_alphabetic()).next()?;
-    let is_write = ["insert", "update", "delete", "replace"]
-        .iter()
-        .any(|word| first.eq_ignore_ascii_case(word));
-    (is_write && !sql.trim_end().trim_end_matches(';').contains(';')).then_some(Effect::Rows)
+fn starts_with_any(mut sql: &str, words: &[&str]) -> bool {
+    loop {
+        sql = sql.trim_start();
+        let after_block = sql.strip_prefix("/*").and_then(|rest| rest.split_once("*/"));
+        let after_line = sql.strip_prefix("--").and_then(|rest| rest.split_once('\n'));
+        let Some((_, rest)) = after_block.or(after_line) else { break };
+        sql = rest;
+    }
+    let first = sql.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
+    words.iter().any(|word| first.eq_ignore_ascii_case(word))
+}
+
+/// Such a statement needs no parsing.
+pub(crate) fn is_plain_write(sql: &str) -> bool {
+    starts_with_any(sql, &["insert", "update", "delete", "replace", "merge"])
+        && !sql.trim_end().trim_end_matches(';').contains(';')
+}
+
+/// Whether it may give the tables' names another meaning on its connection.
+pub(crate) fn changes_the_search_path(sql: &str) -> bool {
+    sql.to_lowercase().split(';').any(|statement| {
+        let is_set = starts_with_any(statement, &["set"]) && !statement.contains("local");
+        let is_about_it = statement.contains("search_path") || statement.contains("schema");
+        starts_with_any(statement, &["use"])
+            || ((is_set || statement.contains("set_config")) && is_about_it)
+    })
 }
 
 pub(crate) const WRITES: &str =
@@ -83,7 +104,8 @@ fn add_query(
     reads: &mut Reads,
     effect: &mut Effect,
 ) -> Result<(), String> {
-    let survey = Survey::of(plan, query);
+    let survey = Survey::of(plan, query, parsing::words(plan.dialect, query)?);
+    reads.converts_text |= survey.converts_text;
     *effect = survey.effect.max(*effect);
     if let Some(cause) = survey.cause {
         return Err(cause);

@@ -1,5 +1,7 @@
 //! From text to one query.
 
+use std::collections::HashSet;
+
 use sqlparser::ast::{Expr, Query, Statement};
 use sqlparser::dialect::{MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::keywords::Keyword;
@@ -93,4 +95,34 @@ pub(super) fn has_alternatives(dialect: Dialect, condition: &Expr) -> bool {
             _ => false,
         }
     })
+}
+
+/// The words and operators of a query, in lower case. The parser takes some columns for something
+/// else, such as `date "day"` for a date, so this goes by the text too.
+#[derive(Default)]
+pub(super) struct Words {
+    /// Those that may be a column's name with nothing before it.
+    pub alone: HashSet<String>,
+    pub after_dot: HashSet<String>,
+    pub operators: HashSet<String>,
+}
+
+pub(super) fn words(dialect: Dialect, query: &Query) -> Result<Words, String> {
+    let tokens = Tokenizer::new(grammar(dialect), &query.to_string()).tokenize();
+    let mut tokens = tokens.map_err(|_| not_understood("it cannot be parsed"))?;
+    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
+    tokens.push(Token::EOF);
+    let mut words = Words::default();
+    for [before, token, after] in tokens.array_windows() {
+        match (before, token, after) {
+            (Token::Period, Token::Word(word), _) => {
+                words.after_dot.insert(word.value.to_lowercase())
+            }
+            (Token::Word(before), Token::Word(_), _) if before.keyword == Keyword::AS => continue,
+            (_, Token::Word(_), Token::Period | Token::LParen) => continue,
+            (_, Token::Word(word), _) => words.alone.insert(word.value.to_lowercase()),
+            _ => words.operators.insert(token.to_string()),
+        };
+    }
+    Ok(words)
 }

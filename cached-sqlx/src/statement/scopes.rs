@@ -22,12 +22,16 @@ use crate::lookup::compare_alike;
 use crate::plan::Plan;
 use crate::schema::{Column, Table};
 
+/// No trigger tells when these change.
+const HIDDEN_COLUMNS: [&str; 9] =
+    ["rowid", "_rowid_", "_rowid", "oid", "row_start", "row_end", "xmin", "xmax", "ctid"];
+
 /// One item of a `FROM`.
 struct Source<'a> {
     alias: String,
     /// `None` for a subquery, a view, a CTE or a function.
     table: Option<&'a Followed>,
-    /// Whether its names may mean other columns than the table's. It then depends on all of the table.
+    /// Whether it may have other columns or rows than the table. It then depends on all of the table.
     is_disguised: bool,
     /// By the columns' names.
     restricted: HashMap<&'a str, Vec<Operand>>,
@@ -180,11 +184,12 @@ impl<'a> Scopes<'a> {
                 return self.add_joins(table_with_joins, scope, clauses);
             }
             TableFactor::Table { args: Some(_), .. } => self.relations += 1,
-            TableFactor::Table { name, alias, .. } => {
+            TableFactor::Table { name, alias, partitions, .. } => {
                 self.relations += 1;
                 let may_be_cte = name.0.len() == 1 && self.survey.ctes.contains(&last_word(name));
-                source.is_disguised =
-                    may_be_cte || alias.as_ref().is_some_and(|alias| !alias.columns.is_empty());
+                source.is_disguised = may_be_cte
+                    || !partitions.is_empty()
+                    || alias.as_ref().is_some_and(|alias| !alias.columns.is_empty());
                 match self.find_table(name) {
                     Some(view) if view.definition.is_some() => self.views.push(view),
                     Some(table) => source.table = Some(watched(self.plan, table)?),
@@ -267,6 +272,8 @@ impl<'a> Scopes<'a> {
                 for name in names.iter().filter_map(|name| name.0.last()?.as_ident()) {
                     if let [left, right] = self.candidates(name, clause.visible.clone())[..]
                         && self.has_plain_merges()
+                        // On SQLite, it may mean a table before a comma.
+                        && clause.visible.start == 0
                     {
                         rules
                             .extend([(left, Origin::Column(right)), (right, Origin::Column(left))]);
@@ -345,7 +352,7 @@ impl<'a> Scopes<'a> {
         has_wildcard: bool,
     ) -> Option<Result<TableUse, String>> {
         let followed = source.table?;
-        let Survey { words, qualified, aliases, .. } = self.survey;
+        let Survey { words, identifiers, qualified, aliases, .. } = self.survey;
         let columns = &followed.table.columns;
         let own = Vec::from_iter(qualified.get(&source.alias).into_iter().flatten());
         let is_column = |name: &str| {
@@ -355,23 +362,25 @@ impl<'a> Scopes<'a> {
         let is_stranger = |name: &&&String| {
             !is_column(name) && aliases[&source.alias] == 1 && !source.is_disguised
         };
-        let hidden = ["rowid", "_rowid_", "xmin", "xmax", "ctid"];
-        let hidden = hidden.into_iter().find(|name| words.contains(*name) && !is_column(name));
+        let is_own = |name: &str| identifiers.contains(name) || own.iter().any(|own| *own == name);
+        let hidden = HIDDEN_COLUMNS.into_iter().find(|name| is_own(name) && !is_column(name));
         if let Some(name) = own.iter().find(is_stranger).map(|name| name.as_str()).or(hidden) {
             let table = followed.table.shown();
             return Some(Err(format!(
-                "\"{name}\" is no declared column of \"{table}\"; if it is new, run `install`"
+                "\"{name}\" is no declared column of \"{table}\"; use one that is, or run `install` if it is new"
             )));
         }
         let is_named = |column: &&Column| {
             let name = column.name.to_lowercase();
-            words.contains(&name) || own.contains(&&name) || self.scope().merged.contains(&name)
+            words.alone.contains(&name)
+                || own.contains(&&name)
+                || self.scope().merged.contains(&name)
         };
         let named = Vec::from_iter(columns.iter().filter(is_named));
         let is_whole_row = has_wildcard
             || source.is_disguised
             || own.iter().any(|name| *name == "*")
-            || words.contains(&source.alias)
+            || (identifiers.contains(&source.alias) && !is_column(&source.alias))
             || named.iter().any(|column| column.is_generated);
         let covering = followed.lookups.iter().enumerate().filter_map(|(at, lookup)| {
             let values =

@@ -10,8 +10,8 @@ use sqlparser::ast::{
     ValueWithSpan, Visit, Visitor,
 };
 
-use super::functions::{Purity, is_unsteady_word, means_the_clock, purity};
-use super::parsing::not_understood;
+use super::functions::{Purity, is_unsteady_word, means_the_clock, purity, takes_a_time};
+use super::parsing::{Words, not_understood};
 use super::{Effect, WRITES};
 use crate::plan::Plan;
 
@@ -25,8 +25,10 @@ pub(super) struct Survey<'a> {
     pub ctes: HashSet<String>,
     /// How many things in any `FROM` go by each name.
     pub aliases: HashMap<String, usize>,
-    /// The names that stand alone.
-    pub words: HashSet<String>,
+    pub words: Words,
+    /// The names that are whole expressions. An alias among them stands for its row.
+    pub identifiers: HashSet<String>,
+    pub converts_text: bool,
     /// By alias, the names that stand after it. `*` is among them.
     pub qualified: HashMap<String, HashSet<String>>,
 }
@@ -53,7 +55,7 @@ pub(super) fn alias_of(factor: &TableFactor) -> String {
 }
 
 impl<'a> Survey<'a> {
-    pub fn of(plan: &'a Plan, query: &Query) -> Self {
+    pub fn of(plan: &'a Plan, query: &Query, words: Words) -> Self {
         let mut survey = Self {
             plan,
             effect: Effect::None,
@@ -61,11 +63,35 @@ impl<'a> Survey<'a> {
             relations: 0,
             ctes: HashSet::new(),
             aliases: HashMap::new(),
-            words: HashSet::new(),
+            words,
+            identifiers: HashSet::new(),
+            converts_text: false,
             qualified: HashMap::new(),
         };
         let _ = query.visit(&mut survey);
+        survey.note_hidden_calls();
         survey
+    }
+
+    /// On PostgreSQL, an operator or `row.total` may call a user's function.
+    fn note_hidden_calls(&mut self) {
+        let schema = &self.plan.schema;
+        let columns = schema.tables.iter().flat_map(|table| &table.columns);
+        let words = self.words.after_dot.iter().chain(&self.words.operators);
+        let call = words
+            .filter(|word| schema.user_functions.contains(*word))
+            .find(|word| !columns.clone().any(|column| column.name.eq_ignore_ascii_case(word)));
+        if let Some(name) = call.cloned() {
+            self.refuse_call(&name);
+        }
+    }
+
+    fn refuse_call(&mut self, name: &str) {
+        let remedy = "write its query out, or read through the plain pool with a template";
+        self.refuse(
+            format!("its statement calls `{name}`, which may read any table; {remedy}"),
+            Effect::Rows,
+        );
     }
 
     /// It goes on looking, since a later part may write.
@@ -92,14 +118,9 @@ impl<'a> Survey<'a> {
         match purity(&self.plan.schema, &own, arguments.len()) {
             Purity::Pure if is_builtin => {}
             Purity::Unsteady if is_builtin => self.refuse_unsteady(&format!("`{own}`")),
-            _ => {
-                let remedy = "write its query out, or read through the plain pool with a template";
-                self.refuse(
-                    format!("its statement calls `{name}`, which may read any table; {remedy}"),
-                    Effect::Rows,
-                );
-            }
+            _ => self.refuse_call(&name.to_string()),
         }
+        self.converts_text |= takes_a_time(&own);
         for argument in arguments {
             let (FunctionArg::Named { arg, .. }
             | FunctionArg::ExprNamed { arg, .. }
@@ -186,7 +207,8 @@ impl Visitor for Survey<'_> {
             {
                 self.refuse_unsteady(&format!("`{word}`"));
             }
-            Expr::Identifier(word) => _ = self.words.insert(lower(word)),
+            Expr::Identifier(word) => _ = self.identifiers.insert(lower(word)),
+            Expr::Cast { .. } => self.converts_text = true,
             Expr::CompoundIdentifier(parts) if let [.., alias, column] = &parts[..] => {
                 if parts[0].value.starts_with('@') {
                     self.refuse_unsteady("a variable");
@@ -215,7 +237,7 @@ impl Visitor for Survey<'_> {
     fn pre_visit_value(&mut self, value: &ValueWithSpan) -> ControlFlow<Infallible> {
         // Depending on the settings, it is a column's name.
         if let Value::DoubleQuotedString(word) = &value.value {
-            self.words.insert(word.to_lowercase());
+            self.words.alone.insert(word.to_lowercase());
         }
         if value.value.clone().into_string().is_some_and(|text| means_the_clock(&text)) {
             self.refuse_unsteady("a word that may mean the present time");

@@ -55,6 +55,12 @@ fn values(operands: &[Operand], arguments: &[Argument]) -> Vec<Argument> {
         Operand::Literal(value) => vec![value.clone()],
         Operand::Parameter(at) => vec![given(at).clone()],
         Operand::Items(at) => given(at).items(),
+        Operand::Label(inner) => match &values(std::slice::from_ref(inner), arguments)[..] {
+            [Argument::Text(label) | Argument::Label(label)] => {
+                vec![Argument::Label(label.clone())]
+            }
+            _ => vec![Argument::Unknown],
+        },
     };
     operands.iter().flat_map(of_operand).filter(|value| *value != Argument::Null).collect()
 }

@@ -103,7 +103,14 @@ where
         E: 'q + Execute<'q, DB>,
     {
         let (parts, effect, lesson) = self.examine(query);
-        self.run(parts, effect, lesson)
+        let returns_rows =
+            effect != Effect::None && parts.sql.as_str().to_lowercase().contains("returning");
+        let steps = self.run(parts, effect, lesson);
+        if !returns_rows {
+            return steps;
+        }
+        // Its caller may take the first row, and read on.
+        steps.collect::<Vec<_>>().map(stream::iter).flatten_stream().boxed()
     }
 
     fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, sqlx::Result<Option<DB::Row>>>

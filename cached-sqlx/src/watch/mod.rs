@@ -26,7 +26,7 @@ use crate::usage::Report;
 use watcher::Watcher;
 
 const IN_TRANSACTION: &str =
-    "it begins a transaction, whose statements are not watched; run them on the pool";
+    "it uses a transaction, whose statements are not watched; run them on the pool";
 
 /// A sqlx pool whose readers depend on what their statements read, and whose writers read their
 /// own writes. A reference to it is an `Executor`.

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -27,12 +29,17 @@ const MAX_STATEMENTS: usize = 4_096;
 /// How long a write waits for the log to be read. After that, the cache stops serving until it has been.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// With the schema that it holds for.
+type Analysed = (Weak<Plan>, Arc<Analysis>);
+
 pub(super) struct Watcher {
     pub running: Running,
     cache: Cache,
-    /// By the hash of their text, each with the schema that it holds for.
-    statements: Mutex<LruCache<u128, (Weak<Plan>, Arc<Analysis>)>>,
+    /// By the hash of their text.
+    statements: Mutex<LruCache<u128, Analysed>>,
     seed: u64,
+    /// Whether a connection of the pool may resolve names otherwise than the follower's.
+    has_other_paths: AtomicBool,
 }
 
 /// A statement that is about to run inside a load.
@@ -59,6 +66,7 @@ impl Watcher {
             cache: cache.clone(),
             statements: LruCache::new(MAX_STATEMENTS).into(),
             seed: fastrand::u64(..),
+            has_other_paths: false.into(),
         }))
     }
 
@@ -68,13 +76,16 @@ impl Watcher {
         sql: &str,
         arguments: impl FnOnce() -> Vec<Argument>,
     ) -> (Effect, Option<Lesson>) {
-        if let Some(effect) = statement::plain_write(sql) {
+        if statement::is_plain_write(sql) {
             self.refuse(statement::WRITES);
-            return (effect, None);
+            return (Effect::Rows, None);
         }
         let plan = self.running.engine.plan();
         let analysis = self.analysis(&plan, sql);
         let effect = analysis.effect;
+        if effect != Effect::None && statement::changes_the_search_path(sql) {
+            self.has_other_paths.store(true, Relaxed);
+        }
         (
             effect,
             Load::current().map(|load| Lesson { load, plan, analysis, arguments: arguments() }),
@@ -110,7 +121,13 @@ impl Watcher {
             _ if !load.is_on(&self.cache) => {
                 "its pool is watched for another cache; call `watch` with this one"
             }
+            _ if self.has_other_paths.load(Relaxed) => {
+                "a statement has changed a connection's search path; give each path a pool, and set it in `after_connect`"
+            }
             Err(cause) => cause,
+            Ok(reads) if reads.converts_text && arguments.iter().any(may_mean_the_clock) => {
+                "an argument may mean the present time; pass the time itself"
+            }
             Ok(reads) => {
                 self.depend(&load, &plan, reads, &arguments).await;
                 // A later change of the schema finds the markers, and invalidates them.
@@ -192,4 +209,8 @@ fn batch_ids(load: &Load) -> Option<Vec<String>> {
     let others = keys[0].iter().enumerate().filter(|(at, _)| *at != place);
     let others = HashSet::<&str>::from_iter(others.flat_map(|(_, part)| part.split(',')));
     (!ids.iter().all(|id| others.contains(&**id))).then_some(ids)
+}
+
+fn may_mean_the_clock(argument: &Argument) -> bool {
+    matches!(argument, Argument::Text(text) if statement::means_the_clock(text))
 }

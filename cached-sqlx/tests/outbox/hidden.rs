@@ -80,7 +80,10 @@ on_each_database! {
         outbox.install(&stage.pool).await.unwrap();
         let (cache, follower) = stage.instance(&outbox).await;
         warm(&[&cache]).await;
+        stage.db.sql("UPDATE product SET price = 1");
+        follower.catch_up().await.unwrap();
         drop(follower);
+        cache.shutdown().await.unwrap();
         for now in 1..3 {
             assert_eq!(reloaded(&cache, now).await, "1 2 3 4 7 8");
         }

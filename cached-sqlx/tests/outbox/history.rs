@@ -25,16 +25,19 @@ async fn version(
     query.await
 }
 
-/// For each row and each price, when its write began and returned. Prices rise by one from zero.
+/// For each row, the write of each price. Prices rise by one from zero.
 #[derive(Default)]
-struct History(Mutex<[Vec<(Instant, Option<Instant>)>; 4]>);
+struct History(Mutex<[Vec<Write>; 4]>);
+
+/// When it returned, if it has.
+type Write = Option<Instant>;
 
 impl History {
     async fn write(&self, ids: &[i32], write: impl Future<Output = ()>) {
-        ids.iter().for_each(|id| self.0.lock().unwrap()[*id as usize].push((Instant::now(), None)));
+        ids.iter().for_each(|id| self.0.lock().unwrap()[*id as usize].push(None));
         write.await;
         for id in ids {
-            self.0.lock().unwrap()[*id as usize].last_mut().unwrap().1 = Some(Instant::now());
+            *self.0.lock().unwrap()[*id as usize].last_mut().unwrap() = Some(Instant::now());
         }
     }
 
@@ -42,7 +45,7 @@ impl History {
     fn check(&self, id: i32, price: i32, since: Instant) {
         let writes = &self.0.lock().unwrap()[id as usize];
         assert!(price as usize <= writes.len(), "row {id} never had {price}");
-        let next = writes.get(price as usize).and_then(|write| write.1);
+        let next = writes.get(price as usize).copied().flatten();
         assert!(next.is_none_or(|next| next > since), "row {id} gave {price} of {}", writes.len());
     }
 }
@@ -91,7 +94,7 @@ on_each_database! {
         let mut pools = [stage.pool.clone(), stage.pool.clone()];
         pools[1] = sqlx::Pool::connect(&second_schema(&stage.db)).await.unwrap();
         let soak = async |namespace: &str, pool| {
-            let run = async |sql: String| drop(sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap());
+            let run = async |sql: String| _ = sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap();
             let deploy = async |release| {
                 let cache = Cache::builder().redis(stage.redis.url()).namespace(namespace).build().await.unwrap();
                 mapping(release).install(pool).await.unwrap();

@@ -8,3 +8,7 @@ SELECT name, CASE WHEN bool_and(is_immutable) THEN 1 END FROM (
   LEFT JOIN pg_depend d ON classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e'
 ) AS functions
 GROUP BY name HAVING bool_and(is_immutable) OR bool_or(is_users AND NOT is_immutable)
+UNION ALL
+SELECT oprname, NULL FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
+WHERE p.oid >= 16384 AND provolatile <> 'i'
+  AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_operator'::regclass AND objid = o.oid AND deptype = 'e')

@@ -10,7 +10,8 @@ WITH RECURSIVE tree (root, member) AS (
 SELECT format('%I.%I', nspname, c.relname), c.relname, nspname,
   CASE WHEN pg_table_is_visible(c.oid) THEN array_position(current_schemas(false), nspname) END,
   CASE
-    WHEN c.relkind IN ('v', 'm') THEN 'it is a view; name the tables that hold its rows'
+    WHEN c.relkind = 'm' THEN 'it is a materialized view, which can have no triggers'
+    WHEN c.relkind = 'v' THEN 'it is a view; name the tables that hold its rows'
     WHEN has_foreign THEN 'it has rows in a foreign table'
     WHEN c.relkind = 'r' AND size > 1 THEN 'it has children by inheritance; name the tables that hold its rows'
   END,

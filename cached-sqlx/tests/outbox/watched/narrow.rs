@@ -80,6 +80,38 @@ on_each_database! {
         assert_eq!(loaded(&cache).await, "left inner view");
     }
 
+    async fn statements_that_are_easy_to_misread(stage) {
+        stage.db.sql("CREATE TABLE note (id INTEGER PRIMARY KEY, text TEXT); INSERT INTO note VALUES (1, 'a'), (2, 'a')");
+        let mut cases = vec![
+            ("SELECT id, text \"text!\" FROM note", "UPDATE note SET text = 'b'", true),
+            ("SELECT text FROM note WHERE (id, text) = (1, 'b')", "UPDATE note SET text = 'c' WHERE id = 2", false),
+        ];
+        match stage.db.engine {
+            Engine::Postgres => {
+                stage.db.sql("CREATE TYPE state AS ENUM ('new', 'old'); CREATE TABLE job (state state); CREATE INDEX ON job (state)");
+                cases.push(("SELECT * FROM job WHERE state = 'new'::state", "INSERT INTO job VALUES ('old')", false));
+                cases.push(("SELECT * FROM job WHERE state = CAST('new' AS state)", "INSERT INTO job VALUES ('new')", true));
+            }
+            Engine::MySql => {
+                stage.db.sql("CREATE TABLE part (k INTEGER, v INTEGER) PARTITION BY HASH (k) PARTITIONS 2; INSERT INTO part VALUES (1, 1)");
+                cases.push(("SELECT v FROM part PARTITION (p1)", "UPDATE part SET k = 2", true));
+            }
+            Engine::Sqlite => cases.push((
+                "SELECT c.text FROM product a, product b JOIN note c USING (id) WHERE b.id = 1",
+                "UPDATE note SET text = 'd' WHERE id = 2",
+                true,
+            )),
+        }
+        let (cache, db) = watch(&stage, &all_tables()).await;
+        for (read, write, is_dropped) in cases {
+            let query = async || drop(sqlx::raw_sql(read).fetch_all(&db).await.unwrap());
+            assert_eq!([has_loaded(&cache, read, &query).await, has_loaded(&cache, read, &query).await], [true, false], "{read}");
+            stage.db.sql(write);
+            db.catch_up().await.unwrap();
+            assert_eq!(has_loaded(&cache, read, &query).await, is_dropped, "{read}");
+        }
+    }
+
     async fn text_and_uuids_are_looked_up_as_the_database_compares_them(stage) {
         let (id_type, text) = match stage.db.engine {
             Engine::Postgres => ("UUID", "citext"),

@@ -41,10 +41,14 @@ on_each_database! {
             for round in 0..12 {
                 assert_eq!([price(&cache, &db).await, price(&cache, &db).await], [expected; 2]);
                 expected += 1;
-                match round % 3 {
+                match round % 4 {
                     0 => _ = sqlx::query(RAISE).execute(&db).await.unwrap(),
                     1 if stage.db.engine != Engine::MySql => {
                         sqlx::query(sqlx::AssertSqlSafe(format!("{RAISE} RETURNING id"))).fetch_one(&db).await.unwrap();
+                    }
+                    2 if stage.db.engine != Engine::MySql => {
+                        let query = sqlx::query(sqlx::AssertSqlSafe(format!("/* a tag */ {RAISE} RETURNING id")));
+                        futures_util::StreamExt::next(&mut query.fetch(&db)).await.unwrap().unwrap();
                     }
                     _ => {
                         let mut transaction = db.begin().await.unwrap();

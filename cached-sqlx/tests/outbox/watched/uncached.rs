@@ -25,12 +25,16 @@ on_each_database! {
             Engine::Postgres => {
                 stage.db.sql(
                     "ALTER TABLE review ENABLE ROW LEVEL SECURITY;
-                     CREATE FUNCTION upper(product) RETURNS bigint IMMUTABLE AS 'SELECT count(*) FROM stock' LANGUAGE sql",
+                     CREATE FUNCTION upper(product) RETURNS bigint IMMUTABLE AS 'SELECT count(*) FROM stock' LANGUAGE sql;
+                     CREATE FUNCTION near(int, int) RETURNS bool AS 'SELECT count(*) > 0 FROM stock' LANGUAGE sql;
+                     CREATE OPERATOR <#> (FUNCTION = near, LEFTARG = int, RIGHTARG = int)",
                 );
                 doubts.extend([
                     ("SELECT * FROM review", "row-level security"),
                     ("SELECT upper(p) FROM product p", "calls `upper`"),
-                    ("SELECT p.upper FROM product p", "no declared column"),
+                    ("SELECT (p).upper FROM product p", "calls `upper`"),
+                    ("SELECT id <#> 2 FROM product", "calls `<#>`"),
+                    ("SELECT 'today 10:00'::timestamp", "changes with no write"),
                     ("SELECT * FROM product FOR UPDATE", "writes or locks"),
                     ("WITH gone AS (DELETE FROM stock RETURNING 1) SELECT * FROM gone", "writes or locks"),
                     ("SELECT * FROM pg_class", "does not know pg_class"),
@@ -48,6 +52,8 @@ on_each_database! {
             Engine::Sqlite => doubts.extend([
                 ("SELECT date('now')", "changes with no write"),
                 ("SELECT rowid FROM product", "no declared column"),
+                ("SELECT oid FROM product", "no declared column"),
+                ("SELECT unixepoch('subsec')", "changes with no write"),
                 ("SELECT * FROM pragma_table_info('product')", "calls `pragma_table_info`"),
             ]),
         }
@@ -96,4 +102,21 @@ on_each_database! {
         assert_eq!(cache.scope(product(1, 1)).await, 1);
         assert_eq!(db.report().unwatched, ["slug:<slug>"]);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_postgres_a_bound_now_and_a_changed_search_path_are_not_cached() {
+    let stage = crate::stage::Stage::<sqlx::Postgres>::new(Engine::Postgres).await;
+    let (cache, db) = watch(&stage, &all_tables()).await;
+    let is_cached = async |day: &str| {
+        let query = async || {
+            drop(
+                sqlx::query("SELECT $1::date FROM product").bind(day).fetch_all(&db).await.unwrap(),
+            )
+        };
+        has_loaded(&cache, day, &query).await && !has_loaded(&cache, day, &query).await
+    };
+    assert_eq!([is_cached("2024-02-29").await, is_cached("now").await], [true, false]);
+    sqlx::raw_sql("SET search_path = tenant, public").execute(&db).await.unwrap();
+    assert!(!is_cached("2024-03-01").await);
 }
