@@ -1,4 +1,6 @@
 //! The serde formats, behind function pointers so that the miss path is not generic.
+//!
+//! bincode cannot read `flatten`, `untagged` and others, so a writer decodes its own bytes first.
 
 use std::any::Any;
 use std::sync::Arc;

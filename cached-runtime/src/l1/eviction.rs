@@ -1,7 +1,8 @@
 //! Decides what stays in L1. mini-moka is the policy, and holds only ids and weights.
 //!
 //! Its single-threaded cache takes about half the memory of its concurrent one for each entry,
-//! but is not `Send`. So it lives on a thread of its own, and hears of changes in batches.
+//! and cannot crash as that one can when a key is inserted twice. But it is not `Send`.
+//! So it lives on a thread of its own, and hears of changes in batches.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;

@@ -1,4 +1,4 @@
-//! L2: the store that instances share. It only compares and writes bytes, so the rules of leases are written once.
+//! L2: the store that instances share. It compares and writes bytes, and leaves the rules of leases to `miss`.
 
 mod activity;
 mod client;
