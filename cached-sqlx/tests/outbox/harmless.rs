@@ -100,9 +100,10 @@ on_each_database! {
             order.commit().await.unwrap();
             slowest
         };
-        let (installed, slowest) = tokio::join!(outbox.install(&stage.pool), others);
+        let both = async { tokio::join!(outbox.install(&stage.pool), others) };
+        let (installed, slowest) = tokio::time::timeout(Duration::from_secs(40), both).await.expect("they wait for each other");
         installed.unwrap();
-        // Waiting behind the transaction would take three seconds. The rest is room for a busy machine.
+        // Half a second, and room for a busy machine.
         assert!(slowest < Duration::from_millis(950), "{slowest:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! After each random write, every cached read equals its statement. `SCHEMAS=25` makes over 250,000
+//! After each random write, every cached read equals its statement. `SCHEMAS=30` makes 336,000
 //! comparisons on each database, and `SEED` starts elsewhere.
 
 mod generator;
@@ -62,6 +62,10 @@ on_each_database! {
         if engine == Engine::Postgres {
             stage.db.sql("CREATE EXTENSION citext; ALTER DATABASE app SET jit = off");
         }
+        // With it, MariaDB's own answer to `EXISTS` across two collations depends on its plan.
+        if engine == Engine::MySql {
+            stage.db.sql_as_root("DO 0; /*M! SET GLOBAL optimizer_switch = 'exists_to_in=off' */");
+        }
         let first = setting("SEED", 1);
         let mut comparisons = 0;
         let mut loads = 0;
@@ -88,13 +92,17 @@ on_each_database! {
             let mut write = String::new();
             for _ in 0..WRITES {
                 for (number, statement) in statements.iter().enumerate() {
-                    let watched = async { rows!(engine, statement, &db).await.unwrap() };
+                    let mut is_hit = true;
+                    let watched = async {
+                        is_hit = false;
+                        rows!(engine, statement, &db).await.unwrap()
+                    };
                     let cached = match number % 2 {
                         0 => from_l1(&cache, number, watched).await,
                         _ => from_l2(&cache, number, watched).await,
                     };
                     let actual = rows!(engine, statement, &stage.pool).await.unwrap();
-                    assert_eq!(cached, actual, "seed {seed}: {statement:?} after {write}, on\n{schema}");
+                    assert_eq!(cached, actual, "seed {seed}, hit: {is_hit}, {statement:?} after {write}, on\n{schema}");
                     comparisons += 1;
                 }
                 // One that breaks a key, or finds no row, is replaced.
