@@ -71,8 +71,8 @@ async fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     row("L1 hit", hits.await?, None);
     // The rest of such a read is the pool's own future, whose noise would hide this.
     let read = |id| sqlx::query(READ).bind(id);
-    let plain = async |id| Ok(drop(black_box(pool.fetch_optional(read(id)))));
-    let watched = async |id| Ok(drop(black_box(db.fetch_optional(read(id)))));
+    let plain = async |id| Ok(size_of_val(&black_box(pool.fetch_optional(read(id)))));
+    let watched = async |id| Ok(size_of_val(&black_box(db.fetch_optional(read(id)))));
     row("Starting a read outside a loader", pair(51, 10_000, plain, watched).await?, Some(1.0));
     let write = |id| sqlx::query(WRITE).bind(id);
     let writes = pair(
