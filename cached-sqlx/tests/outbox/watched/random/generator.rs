@@ -35,10 +35,13 @@ impl Generator {
     pub fn schema(&mut self) -> String {
         let mut statements = vec!["DROP VIEW IF EXISTS v".to_owned()];
         statements.extend((0..3).rev().map(|at| format!("DROP TABLE IF EXISTS t{at}")));
+        let is_binary = self.engine == Engine::MySql && self.random.bool();
         for at in 0..3 {
             let text = self.pick(match self.engine {
                 Engine::Postgres => &["TEXT", "citext", "CHAR(3)"],
-                Engine::MySql => &["VARCHAR(3)", "VARCHAR(3) COLLATE utf8mb4_bin", "CHAR(3)"],
+                // Across two collations, MariaDB's own answer to `EXISTS` changes with its plan.
+                Engine::MySql if is_binary => &["VARCHAR(3) COLLATE utf8mb4_bin"; 3],
+                Engine::MySql => &["VARCHAR(3)", "VARCHAR(3)", "CHAR(3)"],
                 Engine::Sqlite => &["TEXT", "TEXT COLLATE NOCASE", "TEXT COLLATE RTRIM"],
             });
             let mut keys =

@@ -62,10 +62,6 @@ on_each_database! {
         if engine == Engine::Postgres {
             stage.db.sql("CREATE EXTENSION citext; ALTER DATABASE app SET jit = off");
         }
-        // With it, MariaDB's own answer to `EXISTS` across two collations depends on its plan.
-        if engine == Engine::MySql {
-            stage.db.sql_as_root("DO 0; /*M! SET GLOBAL optimizer_switch = 'exists_to_in=off' */");
-        }
         let first = setting("SEED", 1);
         let mut comparisons = 0;
         let mut loads = 0;
