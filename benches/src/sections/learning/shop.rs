@@ -113,8 +113,10 @@ fn prices(rows: Vec<SqliteRow>) -> BTreeMap<i64, i64> {
 async fn queries(bench: &Bench, way: Way) -> Result<f64> {
     bench.redis.flush()?;
     let server = SqlServer::start(Engine::Sqlite);
-    server.sql(include_str!("../../../../examples/shop/database/schema.sql"));
     let pool = SqlitePool::connect(&server.url()).await?;
+    sqlx::raw_sql(include_str!("../../../../examples/shop/database/schema.sql"))
+        .execute(&pool)
+        .await?;
     let seed = include_str!("../../../../examples/shop/database/seed.sql");
     sqlx::query(seed).bind(PRODUCTS).execute(&pool).await?;
     // Every way writes through `Watched`, so that each reads its own writes. A repeat would make the count depend on the speed.
