@@ -38,7 +38,12 @@ async fn an_overflow_widens_only_as_far_as_it_must() {
     tokio::join!(settle(&cache), settle(&neighbour));
     redis.command(&["EVAL", "redis.call('SET', 'other:7', redis.call('GET', 'row:1'))", "0"]);
     redis.command(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
-    breaker(&cache, Breaker::Open).await;
+    // An idle instance sends no write, and so would not notice.
+    eventually("the breaker is open", async || {
+        let _ = db.read(&cache, 10).await;
+        cache.stats().breaker == Breaker::Open
+    })
+    .await;
     cache.invalidate("row:1").await;
     assert_eq!(cache.invalidate_many(names("other", 120_000)).await, Invalidation::Queued);
     join_all(names("tenant", 3_000).map(|name| cache.invalidate_prefix(name + ":"))).await;
