@@ -37,7 +37,7 @@ async fn an_overflow_widens_only_as_far_as_it_must() {
     tokio::join!(join_all([1, 2, 10].map(|id| db.read(&cache, id))), db.read(&neighbour, 1));
     tokio::join!(settle(&cache), settle(&neighbour));
     redis.command(&["EVAL", "redis.call('SET', 'other:7', redis.call('GET', 'row:1'))", "0"]);
-    redis.command(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
+    redis.command(&["CLIENT", "PAUSE", "600000", "WRITE"]);
     // An idle instance sends no write, and so would not notice.
     eventually("the breaker is open", async || {
         let _ = db.read(&cache, 10).await;
@@ -48,7 +48,7 @@ async fn an_overflow_widens_only_as_far_as_it_must() {
     assert_eq!(cache.invalidate_many(names("other", 120_000)).await, Invalidation::Queued);
     join_all(names("tenant", 3_000).map(|name| cache.invalidate_prefix(name + ":"))).await;
     assert!(cache.stats().queued_invalidations < 1_300);
-    redis.command(&["CONFIG", "SET", "min-replicas-to-write", "0"]);
+    redis.command(&["CLIENT", "UNPAUSE"]);
     delivered(&cache).await;
     assert_eq!(redis.keys(), ["row:10", "row:2", "rows:row:1"]);
 }
